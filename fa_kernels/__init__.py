@@ -1,0 +1,5 @@
+"""Flash attention in CuTe, with a compiler layer and an emulator that run it on any machine."""
+
+from fa_kernels.errors import CompileError, KernelFault
+
+__all__ = ["CompileError", "KernelFault"]

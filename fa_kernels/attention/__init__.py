@@ -1,0 +1,1 @@
+"""Attention: the public functions, their checks and autograd, and the kernels behind them."""

@@ -1,5 +1,6 @@
 """Flash attention in CuTe, with a compiler layer and an emulator that run it on any machine."""
 
+from fa_kernels.attention import check_accuracy, reference_attention
 from fa_kernels.errors import CompileError, KernelFault
 
-__all__ = ["CompileError", "KernelFault"]
+__all__ = ["CompileError", "KernelFault", "check_accuracy", "reference_attention"]

@@ -76,6 +76,10 @@ class Problem:
     # (B, H, Sq, Sk), any strides (0 where broadcast) and alignment: bool (True attends), or fp32
     # or q's type (added). Only on fixed-length calls without a cache.
     mask: Tensor | None = None
+    # Shaped as the LSE and zeroed; present with a float mask. Forward stores what rounding took
+    # from the LSE, (row_max - lse) + log(row_sum): in a row of `finfo.min`, all of log(row_sum).
+    # Backward need not read it: `dispatch` folds it into the upstream gradient.
+    lse_residual: Tensor | None = None
     dropout_p: float = 0.0  # in [0, 1]; at 1 everything is dropped and the result is 0
     # (2,) int64 with dropout: Philox's seed and offset, all bits random. Kernels read it from
     # memory, so that each replay of a CUDA graph draws anew; backward gets the same tensor.

@@ -1,0 +1,125 @@
+"""The emulator back end: gives tensors device addresses, and runs the PTX on their memory."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fa_kernels import emulator
+from fa_kernels.jit.arguments import Packer
+from fa_kernels.jit.progress import Progress
+from fa_kernels.jit.signature import Signature
+
+_ALLOCATION_SPACING = 1 << 40  # No overrun, however long, lands in another tensor.
+
+# Not per thread: autograd runs a backward pass on a thread of its own.
+profiles: list[emulator.Profile] = []
+
+
+@contextlib.contextmanager
+def profile(trace: bool = False) -> Iterator[emulator.Profile]:
+    """Count what the kernels launched inside the block do: sectors, bank conflicts, FLOPs, ...
+
+    The counts come from the emulator, so kernels on CUDA tensors run there, on copies, and their
+    results are copied back. `trace=True` also keeps each access, for pictures. Of nested blocks,
+    the innermost counts.
+    """
+    counters = emulator.Profile(trace=trace)
+    profiles.append(counters)
+    try:
+        yield counters
+    finally:
+        profiles[:] = [other for other in profiles if other is not counters]
+
+
+@dataclass
+class _Allocation:
+    """The memory behind arguments that may alias, from `start` to `end` in their own addresses."""
+
+    start: int
+    end: int
+    views: dict[int, torch.Tensor]
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """The bytes from a view's first element to the end of its last."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+def _allocations(tensors: dict[int, torch.Tensor]) -> list[_Allocation]:
+    """Group by storage; storages overlap when they wrap one NumPy array. In argument order."""
+    found: list[_Allocation] = []
+    for slot, tensor in sorted(tensors.items(), key=lambda t: t[1].untyped_storage().data_ptr()):
+        storage = tensor.untyped_storage()
+        start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        if found and start < found[-1].end:
+            found[-1].end = max(found[-1].end, end)
+            found[-1].views[slot] = tensor
+        else:
+            found.append(_Allocation(start, end, {slot: tensor}))
+    return sorted(found, key=lambda allocation: min(allocation.views))
+
+
+@contextlib.contextmanager
+def _in_host_memory(allocation: _Allocation) -> Iterator[int]:
+    """What to add to an address in `allocation` to find those bytes on the host."""
+    views = list(allocation.views.values())
+    if not views[0].is_cuda:
+        yield 0
+        return
+    first = min(view.data_ptr() for view in views)
+    last = max(view.data_ptr() + _span(view) for view in views)
+    storage = views[0].untyped_storage()
+    whole = torch.empty(0, dtype=torch.uint8, device=views[0].device).set_(storage)
+    used = whole[first - storage.data_ptr() : last - storage.data_ptr()]
+    copy = used.cpu()
+    yield copy.data_ptr() - first
+    used.copy_(copy)
+
+
+def launch(
+    program: "emulator.Program",
+    signature: Signature,
+    shape: tuple[tuple[int, int, int], tuple[int, int, int], int],
+    packer: Packer,
+    values: list[Any],
+    tensors: dict[int, torch.Tensor],
+) -> None:
+    """Run one kernel to its end. `shape` is (grid, block, shared bytes)."""
+    buffers: dict[int, emulator.Buffer] = {}
+    with contextlib.ExitStack() as stack:
+        for number, allocation in enumerate(_allocations(tensors), start=1):
+            to_host = stack.enter_context(_in_host_memory(allocation))
+            for slot, view in allocation.views.items():
+                buffers[slot] = emulator.Buffer(
+                    name=packer.fields[slot].name,
+                    address=number * _ALLOCATION_SPACING + view.data_ptr() - allocation.start,
+                    host=view.data_ptr() + to_host,
+                    nbytes=_span(view),
+                    itemsize=view.element_size(),
+                )
+        for slot in packer.pointers:  # On a GPU, too, an empty tensor's address is null.
+            values[slot] = buffers[slot].address if slot in buffers and buffers[slot].nbytes else 0
+        for slot in packer.maps:
+            g = values[slot].geometry
+            values[slot] = emulator.encode_tensor_map(
+                buffers[slot].address, g.itemsize, g.dims, g.strides, g.box, g.swizzle, g.kind
+            )
+        progress = stack.enter_context(Progress(f"Emulating {signature.short_name}", "block"))
+        program.launch(
+            signature.entry,
+            *shape,
+            packer.pack(values),
+            [buffer for _, buffer in sorted(buffers.items()) if buffer.nbytes],
+            profile=profiles[-1] if profiles else None,
+            output=_print,
+            progress=progress.update,
+        )
+
+
+def _print(text: str) -> None:
+    sys.stdout.write(text)

@@ -1,0 +1,160 @@
+"""One compiled kernel: `kernel[grid, block](arguments)` launches it where its tensors are."""
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fa_kernels.jit import devices, driver, emulated, resources
+from fa_kernels.jit.architectures import Limits, Occupancy, limits_of, occupancy
+from fa_kernels.jit.arguments import Packer
+from fa_kernels.jit.driver import Dim3
+from fa_kernels.jit.signature import Signature
+
+if TYPE_CHECKING:
+    from fa_kernels.jit.module import Module
+
+_USAGE = "kernel[grid, block](arguments) or kernel[grid, block, shared_bytes](arguments)"
+
+
+class Kernel:
+    """A `__global__` function of a `Module`."""
+
+    def __init__(self, module: "Module", signature: Signature, log: str) -> None:
+        self.module = module
+        self.name = signature.name
+        self.ptx = signature.ptx
+        self.resources = resources.parse(log, signature.entry)
+        self._signature = signature
+        self._packers: dict[tuple[type, ...], Packer] = {}
+        self._functions: dict[int, driver.Function] = {}
+        self._blocks_checked: set[tuple[Dim3, int, int]] = set()
+
+    @property
+    def sass(self) -> str:
+        """The machine code that ptxas made of the PTX."""
+        sections = re.split(r"^\s*Function : ", self.module.sass, flags=re.MULTILINE)
+        return next(text for text in sections if text.startswith(f"{self._signature.entry}\n"))
+
+    def occupancy(self, block: int | tuple[int, ...], shared_bytes: int = 0) -> Occupancy:
+        """How many such blocks fit on one SM of the architecture that it was compiled for."""
+        shared = self.resources.shared_bytes + shared_bytes
+        threads = math.prod(_dim3("block", block))
+        return occupancy(self.module.arch, threads, self.resources.registers, shared)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._signature}>"
+
+    def __call__(self, *arguments: object) -> None:
+        raise TypeError(f"{self.name} needs a grid and a block size: write {_USAGE}")
+
+    def __getitem__(self, shape: tuple[Any, ...]) -> Callable[..., None]:
+        if not isinstance(shape, tuple) or len(shape) not in (2, 3):
+            raise TypeError(f"launch {self.name} as {_USAGE}")
+        shared_bytes = _whole("shared_bytes", shape[2]) if len(shape) == 3 else 0
+        grid, block = _dim3("grid", shape[0]), _dim3("block", shape[1])
+        self._check_grid(grid)
+        return functools.partial(self._launch, grid, block, shared_bytes)
+
+    def _launch(self, grid: Dim3, block: Dim3, shared_bytes: int, *arguments: Any) -> None:
+        kinds = tuple(map(type, arguments))
+        packer = self._packers.get(kinds)
+        if packer is None:
+            packer = self._packers[kinds] = Packer(self._signature, kinds)
+        values = packer.flatten(arguments)
+        tensors = packer.tensors(values)
+        device = packer.device(tensors) or devices.device_for(self.module._arch)
+        index = device.index  # None on the CPU.
+
+        if index is None or emulated.profiles:
+            if device.type not in ("cpu", "cuda"):
+                raise ValueError(f"kernels run on CUDA or CPU tensors, not on {device.type}")
+            self._check_block(block, shared_bytes, self.module._arch.capability)
+            shape = (grid, block, shared_bytes)
+            emulated.launch(self.module._program, self._signature, shape, packer, values, tensors)
+            return
+
+        function = self._functions.get(index) or self._load(device)
+        self._check_block(block, shared_bytes, devices.gpu_capability(index))
+        for slot in packer.pointers:
+            tensor = values[slot]
+            values[slot] = 0 if tensor is None else tensor.data_ptr()
+        for slot in packer.maps:
+            address = tensors[slot].data_ptr()
+            values[slot] = driver.encode_tensor_map(values[slot].geometry, address, index)
+        function.launch(grid, block, shared_bytes, packer.pack(values))
+
+    def _load(self, device: torch.device) -> driver.Function:
+        if device.type != "cuda":
+            raise ValueError(f"kernels run on CUDA or CPU tensors, not on {device.type}")
+        loaded = self.module._load(device.index)
+        room = devices.limits(device).shared_per_block - self.resources.shared_bytes
+        prints = "vprintf" in self.ptx or ("call" in self.ptx and "vprintf" in self.module.ptx)
+        function = driver.Function(loaded, self._signature, device.index, room, prints)
+        self._functions[device.index] = function
+        return function
+
+    def _check_grid(self, grid: Dim3) -> None:
+        x, y, z = grid
+        most = Limits.grid_dims
+        if not (0 < x <= most[0] and 0 < y <= most[1] and 0 < z <= most[2]):
+            raise ValueError(
+                f"the grid {grid} of {self.name} must lie between (1, 1, 1) and {most}. Skip the "
+                "launch when there is no work, and put a long dimension in x."
+            )
+        cluster = self._signature.cluster
+        if cluster and any(blocks % size for blocks, size in zip(grid, cluster, strict=False)):
+            raise ValueError(f"the grid {grid} of {self.name} must be whole clusters of {cluster}")
+
+    def _check_block(self, block: Dim3, shared_bytes: int, capability: int) -> None:
+        if (block, shared_bytes, capability) in self._blocks_checked:
+            return
+        limits, threads = limits_of(capability), math.prod(block)
+        within = all(0 < n <= most for n, most in zip(block, limits.block_dims, strict=True))
+        shared = self.resources.shared_bytes + shared_bytes
+        bound = self._signature.max_threads
+        if not within or threads > limits.threads_per_block:
+            problem = (
+                f"a block holds 1 to {limits.threads_per_block} threads, within "
+                f"{limits.block_dims}. Use smaller blocks and a larger grid"
+            )
+        elif bound and threads > bound:
+            problem = f"its __launch_bounds__ allow {bound} threads. Launch fewer, or raise them"
+        elif shared_bytes < 0 or shared > limits.shared_per_block:
+            problem = (
+                f"it asks for {shared} bytes of shared memory ({shared_bytes} at launch), and "
+                f"sm_{capability} gives a block 0 to {limits.shared_per_block}. Use smaller tiles"
+            )
+        elif not occupancy(capability, threads, self.resources.registers).blocks:
+            problem = (
+                f"{threads} threads of {self.resources.registers} registers do not fit an SM's "
+                f"{limits.registers_per_sm}. Launch fewer, or add __launch_bounds__({threads})"
+            )
+        else:
+            self._blocks_checked.add((block, shared_bytes, capability))
+            return
+        raise ValueError(f"cannot launch {self.name} with blocks of {block}: {problem}.")
+
+
+def _whole(what: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{what} must be made of whole numbers, not {value!r}; "
+            "to divide and round up, write (n + size - 1) // size"
+        ) from None
+
+
+def _dim3(what: str, value: Any) -> Dim3:
+    if type(value) is int:
+        return (value, 1, 1)
+    extents = [_whole(what, n) for n in (value if isinstance(value, tuple | list) else (value,))]
+    if not 1 <= len(extents) <= 3:
+        raise ValueError(f"{what} must have 1 to 3 dimensions, not {len(extents)}")
+    x, y, z = [*extents, 1, 1][:3]
+    return (x, y, z)

@@ -1,0 +1,121 @@
+"""`compile`: from CUDA C++ to a module of kernels."""
+
+import collections
+import contextlib
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fa_kernels import emulator
+from fa_kernels.jit import devices, driver, signature, toolchain
+from fa_kernels.jit.architectures import Arch
+from fa_kernels.jit.build import Artifacts, build
+from fa_kernels.jit.kernel import Kernel
+from fa_kernels.jit.source import Source, load
+
+
+def compile(
+    source: str | os.PathLike[str],
+    arch: str | None = None,
+    *,
+    defines: Mapping[str, object] | None = None,
+    flags: Sequence[str] = (),
+    include: Sequence[str | os.PathLike[str]] = (),
+    name: str | None = None,
+) -> "Module":
+    """Compile CUDA C++ (text, or a Path) with nvcc, or take the result from the cache.
+
+    CuTe is on the include path, with the source's folder (for text, the current one) and the
+    folders in `include`.
+    `arch` is a target such as "sm_90a": by default the GPU's, or sm_80 for the emulator.
+    `defines` are macros, `flags` go to nvcc, and `name` is what messages call the source.
+    Raises `CompileError`.
+    """
+    for what, listed in (("flags", flags), ("include", include)):
+        if isinstance(listed, str | os.PathLike):
+            raise TypeError(f"{what} must be a list, such as [{listed!r}]")
+    target = devices.native_arch(devices.device()) if arch is None else Arch.parse(arch)
+    if devices.device_for(target).type == "cpu":
+        _prepare_emulator_meanwhile()
+    loaded = load(source, name, include)
+    return Module(loaded, target, build(loaded, target, defines or {}, flags))
+
+
+@functools.cache
+def _prepare_emulator_meanwhile() -> None:
+    def prepare() -> None:
+        with contextlib.suppress(Exception):  # The first launch tries again, and reports it.
+            emulator.prepare()
+
+    threading.Thread(target=prepare, name="build the emulator").start()
+
+
+class Module:
+    """The kernels of one source: `module.name`, or `module["name<int>"]` for a template's."""
+
+    def __init__(self, source: Source, arch: Arch, artifacts: Artifacts) -> None:
+        self.source = source.text
+        self.arch = str(arch)
+        self.ptx = artifacts.ptx
+        self.log = artifacts.log  # The compiler's warnings, and ptxas's report.
+        self._name, self._arch, self._artifacts = source.name, arch, artifacts
+        self._loaded: dict[int, Any] = {}
+
+        found = signature.signatures(artifacts.ptx, artifacts.parameters)
+        shorts = collections.Counter(one.short_name for one in found)
+        fulls = collections.Counter(one.name for one in found)
+        self.kernels: dict[str, Kernel] = {}  # By the shortest name that tells each from the rest.
+        for one in found:
+            key = one.name if fulls[one.name] == 1 else str(one)
+            key = one.short_name if shorts[one.short_name] == 1 else key
+            self.kernels[key] = Kernel(self, one, artifacts.log)
+        for key, kernel in self.kernels.items():
+            if key not in vars(self) and not hasattr(Module, key):
+                setattr(self, key, kernel)
+
+    def __getitem__(self, name: str) -> Kernel:
+        wanted = name.replace(" ", "")
+        for key, kernel in self.kernels.items():
+            if wanted in (key.replace(" ", ""), kernel.name.replace(" ", "")):
+                return kernel
+        raise KeyError(self._missing(name))
+
+    def __getattr__(self, name: str) -> Kernel:
+        raise AttributeError(name if name.startswith("_") else self._missing(name))
+
+    def __repr__(self) -> str:
+        return f"<module of kernels: {', '.join(self.kernels) or 'none'}>"
+
+    @functools.cached_property
+    def sass(self) -> str:
+        """The machine code of every kernel."""
+        with tempfile.TemporaryDirectory() as folder:
+            cubin = Path(folder) / "kernel.cubin"
+            cubin.write_bytes(self._artifacts.cubin)
+            return toolchain.disassemble(cubin)
+
+    def _missing(self, name: str) -> str:
+        listed = ", ".join(f"[{key!r}]" for key in self.kernels) or "no __global__ function"
+        return (
+            f"{self._name} has no single kernel named {name!r}; it has {listed}. A template "
+            "exists only once it is instantiated: `template __global__ void f<int>(int*);`"
+        )
+
+    @functools.cached_property
+    def _program(self) -> "emulator.Program":
+        return emulator.Program(self.ptx, self._artifacts.files)
+
+    def _load(self, index: int) -> Any:
+        if index not in self._loaded:
+            capability = devices.gpu_capability(index)
+            if not self._arch.runs_on(capability):
+                raise ValueError(
+                    f"{self._name} was compiled for {self.arch}, which this sm_{capability} GPU "
+                    "cannot run. Put the tensors on the CPU to run it in the emulator."
+                )
+            self._loaded[index] = driver.load(self._artifacts, self._arch, index)
+        return self._loaded[index]

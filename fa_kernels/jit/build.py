@@ -40,7 +40,7 @@ _OPTIONAL_ATOMS = {
         "arch/mma_sm90_gmma_sparse.hpp",
         "atom/mma_traits_sm90_gmma_sparse.hpp",
     ),
-    r"SM90_\d|GMMA|[Gg]mma|warpgroup_|SM1[0-2]\d|UMMA|cutlass/(gemm|epilogue|conv)/": (
+    r"SM90_\d|(?<![Ww])(GMMA|[Gg]mma)|warpgroup_|SM1[0-2]\d|UMMA|cutlass/(gemm|epilogue|conv)/": (
         "atom/mma_traits_sm90.hpp",
         "atom/mma_traits_sm90_gmma.hpp",
     ),

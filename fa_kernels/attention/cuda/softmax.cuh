@@ -1,0 +1,130 @@
+// Online softmax over rows that arrive a tile at a time, in the registers of a Tensor Core
+// accumulator. Each row is spread over four neighbouring lanes, for mma.sync and WGMMA alike.
+#pragma once
+
+#include <cfloat>
+
+#include "problem.cuh"
+
+// Whether a row's reference may lag behind its maximum. With 0, every tile rescales the output.
+#ifndef LAZY_RESCALE
+#define LAZY_RESCALE 1
+#endif
+
+namespace fa {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+// One instruction on the special function unit; exp2f adds three more for subnormal results.
+FA_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// region: row_reductions
+FA_DEVICE float max_over_row(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+FA_DEVICE float sum_over_row(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+// endregion
+
+// region: softmax_state
+// A row's weights are exp(scale * (score - reference)). Any reference gives the same softmax; one
+// near the row's maximum keeps the weights in range. So it moves only when a score passes it by
+// far, which after a row's first tile is rare, and most tiles need no rescaling.
+template <int Rows>
+struct Softmax {
+  static constexpr float kLag = 8;      // weights stay below 2^8, which fp16 holds
+  static constexpr float kHuge = 4096;  // from here on, rounding scale * reference would show
+
+  float scale, scale_log2;
+  float reference[Rows];
+  float sum[Rows];         // of this lane's weights
+  float correction[Rows];  // what the last move of the reference does to older weights
+  bool moved;              // whether the last step moved any reference of this warp
+
+  FA_DEVICE explicit Softmax(float scale) : scale(scale), scale_log2(scale * kLog2e) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      reference[r] = -FLT_MAX;  // not -inf, so that a masked score minus it is -inf, not NaN
+      sum[r] = 0;
+    }
+  }
+  // endregion
+
+  // region: softmax_step
+  // Turns a tile of scores into weights, in place. Call rescale() before adding weights times V.
+  template <class Scores>
+  FA_DEVICE void step(Scores&& scores) {
+    float top[Rows], shift[Rows];
+    bool stale = false;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      top[r] = scores(r, 0);
+#pragma unroll
+      for (int c = 1; c < scores.kCols; ++c) top[r] = fmaxf(top[r], scores(r, c));
+      shift[r] = reference[r] * scale_log2;
+      stale |= top[r] * scale_log2 - shift[r] > kLag || fabsf(shift[r]) > kHuge;
+    }
+
+    moved = !LAZY_RESCALE || __any_sync(kAllLanes, stale);
+    if (moved) {
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) {
+        float maximum = fmaxf(reference[r], max_over_row(top[r]));
+        correction[r] = fast_exp2((reference[r] - maximum) * scale_log2);
+        reference[r] = maximum;
+        sum[r] *= correction[r];
+        // Subtracting before scaling is exact even for huge scores, at one more instruction each.
+        shift[r] = 0;
+#pragma unroll
+        for (int c = 0; c < scores.kCols; ++c) scores(r, c) -= maximum;
+      }
+    }
+
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+#pragma unroll
+      for (int c = 0; c < scores.kCols; ++c) {
+        scores(r, c) = fast_exp2(scores(r, c) * scale_log2 - shift[r]);
+        sum[r] += scores(r, c);
+      }
+    }
+  }
+
+  // Brings the output so far to the references of the last step.
+  template <class Output>
+  FA_DEVICE void rescale(Output&& output) const {
+    if (!moved) return;
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+#pragma unroll
+      for (int c = 0; c < output.kCols; ++c) output(r, c) *= correction[r];
+    }
+  }
+  // endregion
+
+  // region: softmax_finish
+  // Divides the output by the row sums, and multiplies it by `gain`. A row without keys stays 0.
+  template <class Output>
+  FA_DEVICE void finish(Output&& output, float gain = 1) {
+#pragma unroll
+    for (int r = 0; r < Rows; ++r) {
+      sum[r] = sum_over_row(sum[r]);
+      float factor = sum[r] == 0 ? 0 : __fdividef(gain, sum[r]);
+#pragma unroll
+      for (int c = 0; c < output.kCols; ++c) output(r, c) *= factor;
+    }
+  }
+
+  // After finish(): log(sum of exp(scale * score)), which is -inf for a row without keys.
+  FA_DEVICE float lse(int r) const { return reference[r] * scale + __logf(sum[r]); }
+  // endregion
+};
+
+}  // namespace fa

@@ -152,7 +152,7 @@ def encode_tensor_map(geometry: Geometry, address: int, index: int) -> bytes:
     with _on_device(index):
         encoded = _check(
             cuda.cuTensorMapEncodeTiled(
-                cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{kind}"],
+                getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
                 len(geometry.dims),
                 address,
                 [cuda.cuuint64_t(extent) for extent in geometry.dims],
@@ -160,7 +160,7 @@ def encode_tensor_map(geometry: Geometry, address: int, index: int) -> bytes:
                 [cuda.cuuint32_t(extent) for extent in geometry.box],
                 [cuda.cuuint32_t(1)] * len(geometry.dims),
                 cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+                getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
                 cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

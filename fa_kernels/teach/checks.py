@@ -1,0 +1,152 @@
+"""What an exercise's check is made of: inputs, and comparisons that name the mistake."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from fa_kernels import jit
+from fa_kernels.emulator.profile import Profile
+
+Device = torch.device | str
+
+# NaNs that no arithmetic produces, so "never written" and "computed a NaN" can be told apart.
+_MARKS = {
+    torch.float16: (torch.int16, 0x7EAD),
+    torch.bfloat16: (torch.int16, 0x7FED),
+    torch.float32: (torch.int32, 0x7FC0DEAD),
+    torch.float64: (torch.int64, 0x7FF8DEADDEADDEAD),
+    torch.int16: (torch.int16, -0x7EAD),
+    torch.int32: (torch.int32, -0x7EADDEAD),
+    torch.int64: (torch.int64, -0x7EADDEADDEADDEAD),
+}
+
+
+class Mistake(AssertionError):
+    """What is wrong with an answer, in words for the learner."""
+
+
+def randn(
+    *shape: int, device: Device = "cpu", dtype: torch.dtype = torch.float32, seed: int = 0
+) -> torch.Tensor:
+    """Normal random numbers that are the same on every device."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
+
+
+def peaked(
+    *shape: int,
+    device: Device = "cpu",
+    dtype: torch.dtype = torch.float32,
+    seed: int = 0,
+    height: float = 100.0,
+) -> torch.Tensor:
+    """Like `randn`, with one element of each row raised by `height`."""
+    values = randn(*shape, seed=seed)
+    peaks = randn(*shape, seed=seed + 1).argmax(-1, keepdim=True)
+    return values.scatter_add(-1, peaks, torch.full(peaks.shape, float(height))).to(device, dtype)
+
+
+def blank(*shape: int, device: Device = "cpu", dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """An output in which `same` can see which elements were never written."""
+    bits, mark = _MARKS[dtype]
+    return torch.full(shape, mark, dtype=bits, device=device).view(dtype)
+
+
+def counted(launch: Callable[..., object], *arguments: object) -> Profile:
+    """Run `launch(*arguments)` and return the emulator's counters.
+
+    Under `fa.profile()` alone a kernel never reaches the GPU. Here CUDA tensors are put back as
+    they were, and the GPU then computes the results that the check goes on to judge.
+    """
+    storages = [a.untyped_storage() for a in arguments if isinstance(a, torch.Tensor) and a.is_cuda]
+    backups = [storage.clone() for storage in storages]
+    with jit.profile() as counters:
+        launch(*arguments)
+    for storage, backup in zip(storages, backups, strict=True):
+        storage.copy_(backup)
+    if storages:
+        launch(*arguments)
+    return counters
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Mistake(message)
+
+
+def within(count: float, budget: float, what: str, advice: str = "") -> None:
+    """Enforce a budget. Call it once the result is known to be right."""
+    message = f"The result is right, but it takes {count:,} {what}; the budget is {budget:,}."
+    require(count <= budget, f"{message} {advice}".strip())
+
+
+def same(
+    got: object,
+    want: torch.Tensor,
+    name: str = "the result",
+    *,
+    atol: float = 1e-5,
+    rtol: float = 1e-5,
+    suspects: Mapping[str, torch.Tensor] | None = None,
+) -> None:
+    """Require `got` to be close to `want`, or say where and how it is not.
+
+    `suspects` maps the description of a likely mistake to the result that it would give.
+    """
+    if got is None or got is Ellipsis:
+        raise NotImplementedError
+    if not isinstance(got, torch.Tensor):
+        raise Mistake(f"Expected a tensor for {name}, not {type(got).__name__}.")
+    shapes = f"{tuple(got.shape)}, not {tuple(want.shape)}"
+    require(got.shape == want.shape, f"The shape of {name} is {shapes}.")
+    stored = got.detach().cpu()
+    values, want = stored.double(), want.detach().cpu().double()
+
+    def differs(other: torch.Tensor, nans_agree: bool = False) -> torch.Tensor:
+        other = other.detach().cpu().double()
+        return ~torch.isclose(values, other, rtol, atol, equal_nan=nans_agree)
+
+    if not (wrong := differs(want)).any():
+        return
+    if stored.dtype in _MARKS:
+        bits, mark = _MARKS[stored.dtype]
+        unwritten = stored.view(bits) == mark
+        require(not unwritten.all(), f"Nothing was written to {name}.")
+        if unwritten.any():
+            raise Mistake(f"In {name}, {_subject(unwritten)} never written.")
+    for diagnosis, result in (suspects or {}).items():
+        if result.shape == want.shape and not differs(result, nans_agree=True).any():
+            raise Mistake(diagnosis)
+    if (broken := wrong & ~values.isfinite()).any():
+        raise Mistake(f"In {name}, {_subject(broken)} NaN or infinite.")
+    first = tuple(wrong.nonzero()[0].tolist())
+    raise Mistake(
+        f"In {name}, {_subject(wrong)} wrong: {list(first)} is {values[first]:.6g} "
+        f"and should be {want[first]:.6g}."
+    )
+
+
+def _subject(mask: torch.Tensor) -> str:
+    """The marked elements in words, with their verb: "the last 7 elements were"."""
+    if mask.all():
+        return "every element was"
+    mask = mask.squeeze()
+    lines = {"element": mask} if mask.ndim == 1 else {}
+    if mask.ndim == 2:
+        for noun, across in (("row", 1), ("column", 0)):
+            if torch.equal(mask.any(across), mask.all(across)):
+                lines[noun] = mask.any(across)
+    for noun, marked in lines.items():
+        indices = marked.nonzero().flatten().tolist()
+        first, last, count = indices[0], indices[-1], len(indices)
+        if count == 1:
+            return f"{noun} {first} was"
+        if last - first + 1 == count:
+            if last == len(marked) - 1:
+                return f"the last {count} {noun}s were"
+            return (
+                f"the first {count} {noun}s were"
+                if first == 0
+                else f"{noun}s {first} to {last} were"
+            )
+    count = int(mask.sum())
+    return f"{count:,} of {mask.numel():,} elements {'was' if count == 1 else 'were'}"

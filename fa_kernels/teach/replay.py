@@ -1,0 +1,80 @@
+"""Runs a few of a notebook's cells in this process, to prove its exercises or record its timings.
+
+Starting no Jupyter kernel and skipping the other cells makes either job a matter of seconds.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from nbformat import NotebookNode
+
+from fa_kernels import cache
+from fa_kernels.teach import cells, timing
+
+CHECK_CALL = re.compile(r'^[^#\n]*teach\.check\(\s*"(\w+)"', re.MULTILINE)
+TIMING_CALL = re.compile(r'^[^#\n]*teach\.(?:timings|measured)\(\s*"([\w-]+)"', re.MULTILINE)
+
+
+def code_cells(notebook: Path) -> list[NotebookNode]:
+    return [cell for cell in nbformat.read(notebook, 4).cells if cell.cell_type == "code"]
+
+
+def tags(cell: NotebookNode) -> list[str]:
+    return cell.metadata.get("tags", [])
+
+
+def attempt(notebook: Path, name: str, answer: str | None = None) -> None:
+    """Run an exercise's check on its stub, or on `answer` in the stub's place.
+
+    With FA_KERNELS_STRICT=1, a failed check raises `checks.Mistake`.
+    """
+    code = code_cells(notebook)
+    end = next(i for i, cell in enumerate(code) if name in CHECK_CALL.findall(cell.source))
+    stubs = [cell for cell in code[:end] if "exercise" in tags(cell)]
+    if not stubs:
+        raise ValueError(f"no cell tagged 'exercise' comes before the check of {name}")
+    stub = stubs[-1]
+    if answer is not None:
+        magic = stub.source.partition("\n")[0] + "\n" if _is_cuda(stub) else ""
+        stub.source = magic + answer
+    chosen = [cell for cell in code[:end] if cell is stub or _is_setup(cell, code)]
+    with contextlib.chdir(notebook.parent):
+        _run([*chosen, code[end]], notebook.name)
+
+
+def record(notebook: Path, folder: Path) -> None:
+    """Measure a notebook's timings on this machine's GPU, and save them in `folder`."""
+    code = code_cells(notebook)
+    timed = [i for i, cell in enumerate(code) if TIMING_CALL.search(cell.source)]
+    chosen = [
+        cell
+        for i, cell in enumerate(code[: max(timed, default=-1) + 1])
+        if i in timed or _is_setup(cell, code) or (_is_cuda(cell) and "--fails" not in cell.source)
+    ]
+    kernels = cache.digest(*(cell.source for cell in chosen if _is_cuda(cell)))[:12]
+    with timing.recording(folder.absolute(), kernels), contextlib.chdir(notebook.parent):
+        _run(chosen, notebook.name)
+
+
+def _is_cuda(cell: NotebookNode) -> bool:
+    return cell.source.startswith("%%cuda")
+
+
+def _is_setup(cell: NotebookNode, code: list[NotebookNode]) -> bool:
+    header = _is_cuda(cell) and "--header" in cell.source.partition("\n")[0]
+    return cell is code[0] or header or "setup" in tags(cell)
+
+
+def _run(chosen: Iterable[NotebookNode], filename: str) -> None:
+    names: dict[str, Any] = {"__name__": "__main__", "display": lambda *shown: None}
+    for cell in chosen:
+        if _is_cuda(cell):
+            line, _, body = cell.source.removeprefix("%%cuda").partition("\n")
+            names.update(cells.run(cells.parse(line), body))
+        else:
+            python = re.sub(r"^%.*", "", cell.source, flags=re.MULTILINE)
+            exec(compile(python, f"<{filename}>", "exec", dont_inherit=True), names)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fa_kernels import jit
+from fa_kernels import bench, jit
 from fa_kernels.teach import svg
 
 _recording: tuple[Path, str] | None = None
@@ -47,8 +47,6 @@ class Work:
     bytes: float = 0
 
     def measure(self) -> Timing:
-        from fa_kernels import bench  # Needed only on a GPU.
-
         return Timing(bench.seconds(self.run), self.flops, self.bytes)
 
 
@@ -114,8 +112,6 @@ def timings(
 
     def measure() -> dict[str, Any]:
         works = {label: c if isinstance(c, Work) else Work(c) for label, c in cases().items()}
-        from fa_kernels import bench  # Needed only on a GPU.
-
         seconds = bench.compare({label: work.run for label, work in works.items()})
         return {k: vars(Timing(seconds[k], work.flops, work.bytes)) for k, work in works.items()}
 

@@ -10,6 +10,12 @@ from fa_kernels.attention.problem import MAX_LENGTH, Problem
 from fa_kernels.jit import Float32, Int32, Int64, Pointer, UInt32
 
 SOURCES = Path(__file__).parent / "cuda"
+C_TYPES = {
+    torch.float16: "__half",
+    torch.bfloat16: "__nv_bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
 
 # The part of L2 that blocks running together may count on: an A100 has 40 MiB in two halves.
 _L2_BYTES = 24 << 20

@@ -85,14 +85,15 @@ FA_DEVICE bool is_partial(Band const& band, int query, int rows, int key, int co
 
 // region: apply_mask
 template <class Scores, int Rows, int Cols>
-FA_DEVICE void apply_mask(Scores&& scores, Band const& band, Positions<Rows, Cols> const& at) {
+FA_DEVICE void apply_mask(Scores&& scores, Band const& band, Positions<Rows, Cols> const& at,
+                          float hidden = -kInfinity) {
 #pragma unroll
   for (int r = 0; r < Rows; ++r) {
 #pragma unroll
     for (int c = 0; c < Cols; ++c) {
       bool seen = band.sees(at.query[r], at.key[c]) &&
                   custom_mask(at.batch, at.head[r], at.query[r], at.key[c]);
-      if (!seen) scores(r, c) = -kInfinity;
+      if (!seen) scores(r, c) = hidden;
     }
   }
 }

@@ -70,4 +70,12 @@ FA_DEVICE void add_bias(Scores&& scores, Options const& options, Band const& ban
 }
 // endregion
 
+// Raw scores become what the softmax sees, which then must not scale them again.
+template <class Element, class Scores, int Rows, int Cols>
+FA_DEVICE void change_scores(Scores&& scores, Problem const& problem, Band const& band,
+                             Positions<Rows, Cols> const& at) {
+  scale_and_cap(scores, problem, at);
+  add_bias<Element>(scores, problem.options, band, at);
+}
+
 }  // namespace fa

@@ -45,8 +45,9 @@ struct Softmax {
   float scale, scale_log2;
   float reference[Rows];
   float sum[Rows];         // of this lane's weights
+  float shift[Rows];       // what is still to be subtracted from this tile's exponents
   float correction[Rows];  // what the last move of the reference does to older weights
-  bool moved;              // whether the last step moved any reference of this warp
+  bool moved;              // whether this tile moved any reference of this warp
 
   FA_DEVICE explicit Softmax(float scale) : scale(scale), scale_log2(scale * kLog2e) {
 #pragma unroll
@@ -58,10 +59,10 @@ struct Softmax {
   // endregion
 
   // region: softmax_step
-  // Turns a tile of scores into weights, in place. Call rescale() before adding weights times V.
+  // A tile takes three calls. First: moves the references if these scores require it.
   template <class Scores>
-  FA_DEVICE void step(Scores&& scores) {
-    float top[Rows], shift[Rows];
+  FA_DEVICE void observe(Scores&& scores) {
+    float top[Rows];
     bool stale = false;
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
@@ -73,31 +74,21 @@ struct Softmax {
     }
 
     moved = !LAZY_RESCALE || __any_sync(kAllLanes, stale);
-    if (moved) {
-#pragma unroll
-      for (int r = 0; r < Rows; ++r) {
-        float maximum = fmaxf(reference[r], max_over_row(top[r]));
-        correction[r] = fast_exp2((reference[r] - maximum) * scale_log2);
-        reference[r] = maximum;
-        sum[r] *= correction[r];
-        // Subtracting before scaling is exact even for huge scores, at one more instruction each.
-        shift[r] = 0;
-#pragma unroll
-        for (int c = 0; c < scores.kCols; ++c) scores(r, c) -= maximum;
-      }
-    }
-
+    if (!moved) return;
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
+      float maximum = fmaxf(reference[r], max_over_row(top[r]));
+      correction[r] = fast_exp2((reference[r] - maximum) * scale_log2);
+      reference[r] = maximum;
+      sum[r] *= correction[r];
+      // Subtracting before scaling is exact even for huge scores, at one more instruction each.
+      shift[r] = 0;
 #pragma unroll
-      for (int c = 0; c < scores.kCols; ++c) {
-        scores(r, c) = fast_exp2(scores(r, c) * scale_log2 - shift[r]);
-        sum[r] += scores(r, c);
-      }
+      for (int c = 0; c < scores.kCols; ++c) scores(r, c) -= maximum;
     }
   }
 
-  // Brings the output so far to the references of the last step.
+  // Then, in either order: brings the output so far to the new references,
   template <class Output>
   FA_DEVICE void rescale(Output&& output) const {
     if (!moved) return;
@@ -105,6 +96,19 @@ struct Softmax {
     for (int r = 0; r < Rows; ++r) {
 #pragma unroll
       for (int c = 0; c < output.kCols; ++c) output(r, c) *= correction[r];
+    }
+  }
+
+  // and turns the scores into weights, in place.
+  template <class Scores>
+  FA_DEVICE void exponentiate(Scores&& scores) {
+#pragma unroll
+    for (int c = 0; c < scores.kCols; ++c) {
+#pragma unroll
+      for (int r = 0; r < Rows; ++r) {
+        scores(r, c) = fast_exp2(scores(r, c) * scale_log2 - shift[r]);
+        sum[r] += scores(r, c);
+      }
     }
   }
   // endregion
@@ -125,6 +129,11 @@ struct Softmax {
   // After finish(): log(sum of exp(scale * score)), which is -inf for a row without keys.
   FA_DEVICE float lse(int r) const { return reference[r] * scale + __logf(sum[r]); }
   // endregion
+
+  // What rounding took from lse(r): all of log(sum), in a row that a mask has lowered by 1e9.
+  FA_DEVICE float lse_residual(int r) const {
+    return sum[r] == 0 ? 0 : (reference[r] * scale - lse(r)) + __logf(sum[r]);
+  }
 };
 
 }  // namespace fa

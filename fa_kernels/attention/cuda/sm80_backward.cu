@@ -1,0 +1,233 @@
+// FlashAttention-2's backward pass, for Turing and later.
+//
+// A block takes kN keys of one head and walks over the queries, kM at a time. It recomputes the
+// probabilities from the LSE that forward saved, and with delta = dO . O from workspace.cuh:
+//
+//   P = exp(scale Q K^T - LSE)     dV += P^T dO
+//   dP = dO V^T                    dK += scale dS^T Q
+//   dS = P (dP - delta)            dQ += scale dS K
+//
+// dK and dV stay in registers to the end; dQ is added to the workspace in global memory. The
+// kernel computes S, P, dP and dS transposed (St, ...), which is how dK and dV need them.
+
+#include "dropout.cuh"
+#include "schedule.cuh"
+#include "scores.cuh"
+#include "sm80_mma.cuh"
+#include "softmax.cuh"
+#include "workspace.cuh"
+
+using namespace fa;
+
+// region: configuration
+using Element = ELEMENT;
+constexpr int kM = BLOCK_M;   // queries of a tile
+constexpr int kN = BLOCK_N;   // keys of a tile
+constexpr int kD = HEAD_DIM;  // the head dim, rounded up
+constexpr int kThreads = 32 * WARPS;
+
+// Each shape of product has its own grid of warps, of which tiles.py chooses the height. A tiny
+// tile of scores may have fewer patches than the block has warps; the others then sit it out.
+constexpr int kScoreAcross = cute::min(WARPS / SCORE_WARPS_DOWN, kM / 16);
+constexpr int kScoreThreads = 32 * SCORE_WARPS_DOWN * kScoreAcross;
+using Scores = Accumulator<WarpGrid<Element, SCORE_WARPS_DOWN, kScoreAcross>, kN, kM>;
+using KeyGradient = Accumulator<WarpGrid<Element, KEY_WARPS_DOWN, WARPS / KEY_WARPS_DOWN>, kN, kD>;
+using QueryGradient =
+    Accumulator<WarpGrid<Element, QUERY_WARPS_DOWN, WARPS / QUERY_WARPS_DOWN>, kM, kD>;
+
+// If the warps divide only the keys, Pt and dSt reach dV and dK without leaving their registers.
+constexpr bool kOwnKeys = SCORE_WARPS_DOWN == WARPS && KEY_WARPS_DOWN == WARPS;
+
+struct SharedMemory {
+  SharedTile<Element, kN, kD> k, v;
+  SharedTile<Element, kM, kD> q[STAGES], dout[STAGES];
+  SharedTile<Element, kN, kM> scores[kOwnKeys ? 1 : 2];  // dSt, then Pt if it is shared
+  float2 statistics[STAGES][kM];                         // (LSE, delta) of each query
+};
+// endregion
+
+// region: score_gradients
+// Turns S into P, as dV needs it, and dP into dS, for the tile at (query, key).
+FA_DEVICE void score_gradients(Scores& rSt, Scores& rdPt, const float2* statistics,
+                               Problem const& problem, Band const& band, int batch, int head,
+                               int query, int key) {
+  auto p = rSt.columns(), ds = rdPt.columns();  // (query, key)
+  auto at = positions_of<true>(Scores::coordinates(), batch, head, query, key);
+  auto lse = [&](int r) { return statistics[at.query[r] - query].x; };
+  auto delta = [&](int r) { return statistics[at.query[r] - query].y; };
+
+  uint64_t dropped = 0;  // a bit for each score
+  if constexpr (DROPOUT) {
+    static_assert(!DROPOUT || p.kRows * p.kCols <= 64);
+    Dropout(problem, batch, head).for_each_dropped<2, 1>(at, [&](int r, int c) {
+      dropped |= uint64_t(1) << (r * p.kCols + c);
+      ds(r, c) = 0;
+    });
+  }
+  float keep_scale = DROPOUT ? problem.options.keep_scale : 1;
+  for_each_score(at, [&](int r, int c) { ds(r, c) = ds(r, c) * keep_scale - delta(r); });
+
+  if constexpr (SCORE_OPTIONS) {
+    scale_and_cap(p, problem, at);
+    if (problem.options.softcap > 0) {  // tanh' = 1 - tanh^2
+      float inverse = __fdividef(1, problem.options.softcap);
+      for_each_score(at,
+                     [&](int r, int c) { ds(r, c) *= 1 - p(r, c) * inverse * p(r, c) * inverse; });
+    }
+    add_bias<Element>(p, problem.options, band, at);
+    for_each_score(at, [&](int r, int c) {
+      p(r, c) = at.query[r] < band.queries ? fast_exp2((p(r, c) - lse(r)) * kLog2e) : 0;
+    });
+  } else {
+    float scale = problem.scale * kLog2e;
+    for_each_score(at,
+                   [&](int r, int c) { p(r, c) = fast_exp2(p(r, c) * scale - lse(r) * kLog2e); });
+  }
+  if (is_partial(band, query, kM, key, kN)) apply_mask(p, band, at, 0);
+
+  for_each_score(at, [&](int r, int c) {
+    ds(r, c) *= p(r, c);
+    if (DROPOUT && dropped >> (r * p.kCols + c) & 1) p(r, c) = 0;
+  });
+}
+// endregion
+
+// region: add_to_dq
+// Adds a tile of dQ to the workspace, where it starts at `row` and has `rows` rows that exist.
+FA_DEVICE void add_to_dq(QueryGradient& rdQ, Problem const& problem, Workspace const& workspace,
+                         int split, int64_t row, int rows) {
+  using Warps = QueryGradient::Grid;
+  float* first = workspace.atom(problem, split, row + Warps::row(), Warps::column());
+  CUTE_UNROLL
+  for (int m = 0; m < QueryGradient::kDown; ++m) {
+    if (int(Warps::row()) + m * Warps::kRowStep >= rows) break;
+    CUTE_UNROLL
+    for (int n = 0; n < 2 * QueryGradient::kAcross; ++n) {
+      int column = n / 2 * Warps::kColStep + n % 2 * 8;
+      add_atom(first + m * Warps::kRowStep * kD + column * kStrip, rdQ.values[n][m]);
+    }
+  }
+}
+// endregion
+
+template <class Gradient>
+FA_DEVICE void scale_by(Gradient& gradient, float factor) {
+  CUTE_UNROLL
+  for (int i = 0; i < Gradient::kRows * Gradient::kCols; ++i) {
+    gradient.rows()(i / Gradient::kCols, i % Gradient::kCols) *= factor;
+  }
+}
+
+// A block sums dK and dV over `schedule.heads`-th of the query heads, all of one key head; dk and
+// dv have `schedule.heads` heads.
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+    attention_backward(const __grid_constant__ Problem problem, Schedule schedule,
+                       Workspace workspace, View dout, View dk, View dv) {
+  Work work = schedule.work(blockIdx.x, problem.batch);
+  int batch = work.batch, heads = problem.heads / schedule.heads, first_head = work.head * heads;
+  int kv_head = first_head / problem.group, split = workspace.splits > 1 ? work.rank : 0;
+  Sequence sequence(problem, batch);
+  Band band(problem, sequence);
+
+  extern __shared__ SharedMemory shared[];
+  auto &sK = shared->k, &sV = shared->v;
+  auto &sQ = shared->q, &sdO = shared->dout;
+  auto &sdSt = shared->scores[0], &sPt = shared->scores[!kOwnKeys];
+  TileCopy<Element, kD, kThreads> tiles(problem.head_dim);
+
+  auto key_tile = [&](View const& view, int head, int n) {  // (kN, kD)
+    return local_tile(head_matrix<Element, kD>(view, batch, sequence.keys, head),
+                      Shape<Int<kN>, Int<kD>>{}, make_coord(n, 0));
+  };
+  auto query_tile = [&](View const& view, int head, int m) {  // (kM, kD)
+    return local_tile(head_matrix<Element, kD>(view, batch, sequence.queries, head),
+                      Shape<Int<kM>, Int<kD>>{}, make_coord(m, 0));
+  };
+  auto workspace_row = [&](int head, int m) {
+    return workspace.first_row(problem, sequence.queries, batch, head) + m * kM;
+  };
+  auto load_queries = [&](int head, int m, int stage) {
+    int rows = band.queries - m * kM, pair = 2 * threadIdx.x;
+    tiles.load(query_tile(problem.q, head, m), sQ[stage], rows);
+    tiles.load(query_tile(dout, head, m), sdO[stage], rows);
+    if (pair < kM) {
+      tiles.load_chunk(
+          reinterpret_cast<Element*>(workspace.statistics + workspace_row(head, m) + pair),
+          reinterpret_cast<Element*>(shared->statistics[stage] + pair), pair < rows);
+    }
+  };
+
+  // One turn, except in deterministic mode. There a head has few blocks, each with its own copy of
+  // dq, so the additions to any address come from one thread, in one order.
+#pragma unroll 1
+  for (int n = work.rank; n * kN < band.keys; n += schedule.tiles) {
+    // region: main_loop
+    TileRange range = query_tiles(band, n * kN, kN, kM);
+    int head = first_head, m = range.begin, stage = 0;
+    bool more = range.begin < range.end;
+    if (more) {
+      tiles.load(key_tile(problem.k, kv_head, n), sK, band.keys - n * kN);
+      tiles.load(key_tile(problem.v, kv_head, n), sV, band.keys - n * kN);
+      load_queries(head, m, stage);
+    }
+    KeyGradient rdK, rdV;  // (kN, kD)
+#if KV_IN_REGISTERS
+    await_loads();
+    auto rV = to_registers<Scores::Grid>(sV);
+#else
+    auto& rV = sV;
+#endif
+#if KV_IN_REGISTERS == 2
+    auto rK = to_registers<Scores::Grid>(sK);
+#else
+    auto& rK = sK;
+#endif
+
+#pragma unroll 1
+    while (more) {
+      int next_m = m + 1 < range.end ? m + 1 : range.begin, next_head = head + (m + 1 == range.end);
+      more = next_head < first_head + heads;
+      await_loads();
+      if (STAGES == 2 && more) load_queries(next_head, next_m, stage ^ 1);
+
+      Scores rSt, rdPt;  // (kN, kM)
+      if (kScoreThreads == kThreads || threadIdx.x < kScoreThreads) {
+        multiply(rK, sQ[stage], rSt);
+        multiply(rV, sdO[stage], rdPt);
+        score_gradients(rSt, rdPt, shared->statistics[stage], problem, band, batch, head, m * kM,
+                        n * kN);
+        if (!kOwnKeys) rSt.write(sPt);
+        rdPt.write(sdSt);
+      }
+
+      if constexpr (kOwnKeys) {
+        multiply(as_operand(rSt), transposed(sdO[stage]), rdV);
+        multiply(as_operand(rdPt), transposed(sQ[stage]), rdK);
+        __syncthreads();
+      } else {
+        __syncthreads();
+        multiply(sPt, transposed(sdO[stage]), rdV);
+        multiply(sdSt, transposed(sQ[stage]), rdK);
+        if (STAGES == 1) __syncthreads();
+      }
+      if (STAGES == 1 && more) load_queries(next_head, next_m, 0);
+
+      QueryGradient rdQ;  // (kM, kD)
+      multiply(transposed(sdSt), transposed(sK), rdQ);
+      add_to_dq(rdQ, problem, workspace, split, workspace_row(head, m), band.queries - m * kM);
+      head = next_head, m = next_m, stage ^= STAGES - 1;
+    }
+    // endregion
+
+    // As in forward, the results pass through shared memory to become 16-byte stores.
+    scale_by(rdK, problem.scale);
+    if (DROPOUT) scale_by(rdV, problem.options.keep_scale);
+    __syncthreads();
+    rdK.write(sK);
+    rdV.write(sV);
+    __syncthreads();
+    tiles.store(sK, key_tile(dk, work.head, n), band.keys - n * kN);
+    tiles.store(sV, key_tile(dv, work.head, n), band.keys - n * kN);
+    __syncthreads();
+  }
+}

@@ -1,0 +1,189 @@
+// Attention against a KV cache, for Turing and later. The loop is that of sm80_forward.cu, but with
+// few queries the time goes into reading the cache, which changes three things around it:
+//
+// - The query heads that share a key head become rows of one tile, so the cache is read once.
+// - The keys are cut into splits, a block each, so that every SM has something to read.
+//   merge_splits then combines the partial results by their LSEs.
+// - Keys may lie in pages.
+
+#include "schedule.cuh"
+#include "scores.cuh"
+#include "sm80_mma.cuh"
+#include "softmax.cuh"
+
+using namespace fa;
+
+using Element = ELEMENT;
+constexpr int kM = BLOCK_M;   // rows of a tile: (query, head) pairs
+constexpr int kN = BLOCK_N;   // keys of a tile
+constexpr int kD = HEAD_DIM;  // the head dim, rounded up
+constexpr int kThreads = 32 * WARPS;
+
+using Warps = WarpGrid<Element, WARPS>;
+using Scores = Accumulator<Warps, kM, kN>;
+using Output = Accumulator<Warps, kM, kD>;
+
+struct SharedMemory {
+  SharedTile<Element, kM, kD> q;
+  SharedTile<Element, kN, kD> k, v;
+};
+
+// The results of each split, for the row that has index i in the LSE. Unused with one split.
+struct Splits {
+  float* out;  // (i, split, kD)
+  float* lse;  // (i, split)
+  int count;
+};
+
+// The schedule's heads are key heads, and its tiles are (row tile, split) pairs.
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+    attention_decode(const __grid_constant__ Problem problem, const __grid_constant__ Cache cache,
+                     Schedule schedule, Splits splits, View out, float* lse) {
+  // region: packed_rows
+  Work work = schedule.work(blockIdx.x, problem.batch);
+  int batch = work.batch, kv_head = work.head, split = work.rank % splits.count;
+  Sequence sequence(problem, cache, batch);
+  Band band(problem, sequence);
+
+  // The tile's rows go through the group's heads for one query, then for the next.
+  int m = tiles_in(band.queries * problem.group, kM) - 1 - work.rank / splits.count;
+  if (m < 0) return;
+  int rows = min(band.queries * problem.group - m * kM, kM);
+  auto query_of = [&](int row) { return (m * kM + min(row, rows - 1)) / problem.group; };
+  auto head_of = [&](int row) {
+    return kv_head * problem.group + (m * kM + min(row, rows - 1)) % problem.group;
+  };
+  int first_query = query_of(0), queries = query_of(kM - 1) - first_query + 1;
+  // endregion
+
+  // region: split_keys
+  TileRange range = key_tiles(band, first_query, queries, kN);
+  int share = (range.end - range.begin) / splits.count;
+  int extra = (range.end - range.begin) % splits.count;  // so many splits take one tile more
+  range.begin += split * share + min(split, extra);
+  range.end = range.begin + share + (split < extra);
+  // endregion
+
+  extern __shared__ SharedMemory shared[];
+  auto& sQ = shared->q;
+  auto &sK = shared->k, &sV = shared->v;
+  TileCopy<Element, kD, kThreads> tiles(problem.head_dim);
+
+  // region: load_cache
+  auto load_cache = [&](View const& view, auto& sTile, int n) {
+    int first = sequence.keys.start + n * kN, keys = band.keys - n * kN;
+    auto address = [&](int slot) {
+      Slot found = find_slot(cache, batch, slot);
+      return view.row<const Element>(found.entry, found.row, kv_head);
+    };
+    if (cache.block_table) {
+      tiles.gather([&](int row) { return address(first + min(row, keys - 1)); }, sTile, keys);
+    } else {
+      tiles.load(address(first), view.row_stride, sTile, keys);
+    }
+  };
+  // endregion
+
+  auto query_address = [&](int row) {
+    return problem.q.row<const Element>(batch, sequence.queries.start + query_of(row),
+                                        head_of(row));
+  };
+  tiles.gather(query_address, sQ, rows);
+  if (range.begin < range.end) load_cache(problem.k, sK, range.begin);
+  Output rO;  // (kM, kD)
+  Softmax<Output::kRows> softmax(SCORE_OPTIONS ? 1 : problem.scale);
+  Positions<Scores::kRows, Scores::kCols> at{batch};
+  CUTE_UNROLL
+  for (int r = 0; r < Scores::kRows; ++r) {
+    at.query[r] = query_of(Scores::coordinates().row(r));
+    at.head[r] = head_of(Scores::coordinates().row(r));
+  }
+
+#pragma unroll 1
+  for (int n = range.begin; n < range.end; ++n) {
+    await_loads();
+    load_cache(problem.v, sV, n);
+    Scores rS;  // (kM, kN)
+    multiply(sQ, sK, rS);
+
+    await_loads();
+    if (n + 1 < range.end) load_cache(problem.k, sK, n + 1);
+    CUTE_UNROLL
+    for (int c = 0; c < Scores::kCols; ++c) at.key[c] = n * kN + Scores::coordinates().column(c);
+    if constexpr (SCORE_OPTIONS) change_scores<Element>(rS.rows(), problem, band, at);
+    if (is_partial(band, first_query, queries, n * kN, kN)) apply_mask(rS.rows(), band, at);
+    softmax.observe(rS.rows());
+    softmax.rescale(rO.rows());
+    softmax.exponentiate(rS.rows());
+    multiply(as_operand(rS), transposed(sV), rO);
+  }
+  softmax.finish(rO.rows());
+  cp_async_wait<0>();  // for Q, if there were no keys
+
+  // The output is small beside the cache, so each thread stores its own pairs.
+  CUTE_UNROLL
+  for (int r = 0; r < Output::kRows; ++r) {
+    if (Output::coordinates().row(r) >= rows) continue;
+    int64_t i = lse_index(problem, sequence.queries, batch, at.head[r]) + at.query[r];
+    int64_t part = i * splits.count + split;
+    if (threadIdx.x % 4 == 0) (splits.count == 1 ? lse : splits.lse)[part] = softmax.lse(r);
+    Element* row = out.row<Element>(batch, sequence.queries.start + at.query[r], at.head[r]);
+    CUTE_UNROLL
+    for (int c = 0; c < Output::kCols; c += 2) {
+      int column = Output::coordinates().column(c);
+      float2 pair = {rO.rows()(r, c), rO.rows()(r, c + 1)};
+      if (splits.count > 1) {
+        *reinterpret_cast<float2*>(splits.out + part * kD + column) = pair;
+      } else if (column < problem.head_dim) {
+        *reinterpret_cast<uint32_t*>(row + column) = pack<Element>(pair.x, pair.y);
+      }
+    }
+  }
+}
+
+// region: merge_splits
+// A split's output is normalised by its own sum, exp(its LSE). Weighting the outputs by those sums
+// gives the softmax over all keys. A block merges 32 columns of one row of a fixed-length batch:
+// eight lanes take four columns each, and each such team takes every kTeams-th split.
+constexpr int kMergeThreads = 128, kTeams = kMergeThreads / 8;
+
+extern "C" __global__ void __launch_bounds__(kMergeThreads)
+    merge_splits(Splits splits, View out, float* lse, int heads, int queries, int head_dim) {
+  int i = blockIdx.x, team = threadIdx.x / 8;
+  const float* lses = splits.lse + int64_t(i) * splits.count;
+  const float* outputs = splits.out + int64_t(i) * splits.count * kD + blockIdx.y * 32;
+
+  float top = -FLT_MAX;
+  for (int split = threadIdx.x % 32; split < splits.count; split += 32)
+    top = fmaxf(top, lses[split]);
+  for (int lanes = 1; lanes < 32; lanes *= 2)
+    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, lanes));
+
+  __shared__ float4 team_outputs[kTeams][8];
+  __shared__ float team_sums[kTeams];
+  float4 total = {};
+  float sum = 0;
+#pragma unroll 4
+  for (int split = team; split < splits.count; split += kTeams) {
+    float weight = fast_exp2((lses[split] - top) * kLog2e);
+    float4 part = reinterpret_cast<const float4*>(outputs + split * kD)[threadIdx.x % 8];
+    total = {total.x + weight * part.x, total.y + weight * part.y, total.z + weight * part.z,
+             total.w + weight * part.w};
+    sum += weight;
+  }
+  team_outputs[team][threadIdx.x % 8] = total;
+  if (threadIdx.x % 8 == 0) team_sums[team] = sum;
+  __syncthreads();
+
+  int column = blockIdx.y * 32 + threadIdx.x;
+  if (threadIdx.x >= 32 || column >= head_dim) return;
+  float value = sum = 0;
+  for (int t = 0; t < kTeams; ++t) {
+    value += reinterpret_cast<float*>(team_outputs[t])[threadIdx.x];
+    sum += team_sums[t];
+  }
+  Element* row = out.row<Element>(i / queries / heads, i % queries, i / queries % heads);
+  row[column] = Element(sum == 0 ? 0 : __fdividef(value, sum));
+  if (column == 0) lse[i] = top + __logf(sum);
+}
+// endregion

@@ -1,0 +1,134 @@
+// FlashAttention-2's forward pass, for Turing and later: O = softmax(scale Q K^T) V.
+//
+// A block takes kM queries of one head and walks over the keys, kN at a time. Scores never leave
+// the registers. Its warps divide the queries between them, so they share K and V in shared memory
+// and exchange nothing else.
+//
+// Names start with where a tensor lives: m a whole matrix and g a tile in global memory, s a tile
+// in shared memory, r this thread's part of a tile in registers.
+
+#include "dropout.cuh"
+#include "schedule.cuh"
+#include "scores.cuh"
+#include "sm80_mma.cuh"
+#include "softmax.cuh"
+
+using namespace fa;
+
+// region: configuration
+// tiles.py chooses these for the head dim and the GPU.
+using Element = ELEMENT;      // __half or __nv_bfloat16
+constexpr int kM = BLOCK_M;   // queries of a tile
+constexpr int kN = BLOCK_N;   // keys of a tile
+constexpr int kD = HEAD_DIM;  // the head dim, rounded up
+constexpr int kThreads = 32 * WARPS;
+
+using Warps = WarpGrid<Element, WARPS>;
+using Scores = Accumulator<Warps, kM, kN>;
+using Output = Accumulator<Warps, kM, kD>;
+
+struct SharedMemory {
+  SharedTile<Element, kM, kD> q;
+  SharedTile<Element, kN, kD> k[STAGES], v[STAGES];
+};
+// endregion
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+    attention_forward(const __grid_constant__ Problem problem, Schedule schedule, View out,
+                      float* lse, float* lse_residual) {
+  // region: find_work
+  // Which queries, and which keys do they see? Last queries first: causally, they see the most.
+  Work work = schedule.work(blockIdx.x, problem.batch);
+  int batch = work.batch, head = work.head, kv_head = head / problem.group;
+  Sequence sequence(problem, batch);
+  Band band(problem, sequence);
+  int m = tiles_in(band.queries, kM) - 1 - work.rank;
+  if (m < 0) return;  // this sequence is shorter than the longest
+  TileRange range = key_tiles(band, m * kM, kM, kN);
+  // endregion
+
+  // region: tensors
+  Tensor mQ = head_matrix<Element, kD>(problem.q, batch, sequence.queries, head);  // (Sq, kD)
+  Tensor mK = head_matrix<Element, kD>(problem.k, batch, sequence.keys, kv_head);  // (Sk, kD)
+  Tensor mV = head_matrix<Element, kD>(problem.v, batch, sequence.keys, kv_head);  // (Sk, kD)
+  Tensor mO = head_matrix<Element, kD>(out, batch, sequence.queries, head);        // (Sq, kD)
+  Tensor gQ = local_tile(mQ, Shape<Int<kM>, Int<kD>>{}, make_coord(m, 0));         // (kM, kD)
+  Tensor gK = local_tile(mK, Shape<Int<kN>, Int<kD>>{}, make_coord(_, 0));  // (kN, kD, key tiles)
+  Tensor gV = local_tile(mV, Shape<Int<kN>, Int<kD>>{}, make_coord(_, 0));  // (kN, kD, key tiles)
+  Tensor gO = local_tile(mO, Shape<Int<kM>, Int<kD>>{}, make_coord(m, 0));  // (kM, kD)
+
+  extern __shared__ SharedMemory shared[];
+  auto& [sQ, sK, sV] = *shared;
+  TileCopy<Element, kD, kThreads> tiles(problem.head_dim);
+  // endregion
+
+  // region: main_loop
+  tiles.load(gQ, sQ, band.queries - m * kM);
+  if (range.begin < range.end) {
+    tiles.load(gK(_, _, range.begin), sK[0], band.keys - range.begin * kN);
+    if (STAGES == 2) tiles.load(gV(_, _, range.begin), sV[0], band.keys - range.begin * kN);
+  }
+#if Q_IN_REGISTERS
+  await_loads();
+  auto rQ = to_registers<Warps>(sQ);
+#else
+  auto& rQ = sQ;
+#endif
+  Output rO;  // (kM, kD)
+  Softmax<Output::kRows> softmax(SCORE_OPTIONS ? 1 : problem.scale);
+
+  int stage = 0;
+#pragma unroll 1
+  for (int n = range.begin; n < range.end; ++n) {
+    // S = Q K^T, while V arrives.
+    await_loads();
+    if (STAGES == 1) {
+      tiles.load(gV(_, _, n), sV[0], band.keys - n * kN);
+    } else if (n + 1 < range.end) {
+      tiles.load(gK(_, _, n + 1), sK[stage ^ 1], band.keys - (n + 1) * kN);
+      tiles.load(gV(_, _, n + 1), sV[stage ^ 1], band.keys - (n + 1) * kN);
+    }
+    Scores rS;  // (kM, kN)
+    multiply(rQ, sK[stage], rS);
+
+    // P = exp(S - reference), while the next K arrives.
+    if (STAGES == 1) {
+      await_loads();
+      if (n + 1 < range.end) tiles.load(gK(_, _, n + 1), sK[0], band.keys - (n + 1) * kN);
+    }
+    auto at = positions_of(rS.coordinates(), batch, head, m * kM, n * kN);
+    if constexpr (SCORE_OPTIONS) change_scores<Element>(rS.rows(), problem, band, at);
+    if (is_partial(band, m * kM, kM, n * kN, kN)) apply_mask(rS.rows(), band, at);
+    softmax.observe(rS.rows());
+    softmax.rescale(rO.rows());
+    softmax.exponentiate(rS.rows());
+    if constexpr (DROPOUT) {
+      Dropout(problem, batch, head).for_each_dropped<1, 2>(at, [&](int r, int c) {
+        rS.rows()(r, c) = 0;
+      });
+    }
+
+    // O += P V.
+    multiply(as_operand(rS), transposed(sV[stage]), rO);
+    stage ^= STAGES - 1;
+  }
+  // endregion
+
+  // region: epilogue
+  // A thread holds scattered pairs of O. Passing through Q's tile turns them into 16-byte stores.
+  softmax.finish(rO.rows(), DROPOUT ? problem.options.keep_scale : 1);
+  await_loads();
+  rO.write(sQ);
+  __syncthreads();
+  tiles.store(sQ, gO, band.queries - m * kM);
+
+  int64_t first = lse_index(problem, sequence.queries, batch, head);
+  CUTE_UNROLL
+  for (int r = 0; r < Output::kRows; ++r) {
+    int query = m * kM + rO.coordinates().row(r);
+    if (query >= band.queries || threadIdx.x % 4 != 0) continue;  // four lanes share a row
+    lse[first + query] = softmax.lse(r);
+    if (SCORE_OPTIONS && lse_residual) lse_residual[first + query] = softmax.lse_residual(r);
+  }
+  // endregion
+}

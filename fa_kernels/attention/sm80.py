@@ -1,0 +1,268 @@
+"""Builds and launches the `mma.sync` kernels: `kernel="sm80"`, and `kernel="sm75"` for Turing."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fa_kernels import jit
+from fa_kernels.attention import tiles, workspace
+from fa_kernels.attention.append import append
+from fa_kernels.attention.arguments import (
+    C_TYPES,
+    SOURCES,
+    cache_struct,
+    changes_scores,
+    problem_struct,
+    schedule,
+    view,
+)
+from fa_kernels.attention.problem import Phase, Problem, Tiles
+
+_Macros = tuple[tuple[str, object], ...]
+_customized: dict[str, _Macros] = dict.fromkeys(("forward", "backward", "decode"), ())
+
+_EMULATED = 80
+_MERGE_THREADS, _MERGE_COLUMNS = 128, 32
+_MAX_SPLITS = 256
+
+
+@contextlib.contextmanager
+def customized(phase: Phase | None = None, **macros: object) -> Iterator[None]:
+    """Inside this block, build the kernels of one phase, or of all, with other macros.
+
+        with customized("forward", BLOCK_N=32, SWIZZLE=0): ...
+        with customized(CUSTOM_MASK="(query - key) % 2 == 0"): ...
+
+    It is for experiments: it holds for every thread, and a backward pass must run inside it too.
+    docs/kernels.md lists the macros.
+    """
+    before = dict(_customized)
+    for name in before if phase is None else (phase,):
+        _customized[name] = tuple((dict(before[name]) | macros).items())
+    try:
+        yield
+    finally:
+        _customized.update(before)
+
+
+class Variant(NamedTuple):
+    """Everything that a build depends on. All other options are chosen at run time."""
+
+    phase: Phase
+    dtype: torch.dtype
+    head_dim: int
+    capability: int
+    score_options: bool = False
+    dropout: bool = False
+    few_rows: bool = False
+    macros: _Macros = ()
+
+
+@functools.cache
+def _choose(variant: Variant) -> tuple[tiles.Shape, Tiles]:
+    return tiles.choose(
+        variant.phase,
+        variant.head_dim,
+        variant.capability,
+        options=variant.score_options or variant.dropout,
+        few_rows=variant.few_rows,
+        overrides=dict(variant.macros),
+    )
+
+
+@functools.cache
+def build(variant: Variant) -> tuple[jit.Module, Tiles]:
+    """The compiled kernels of a variant, and their tiles."""
+    shape, chosen = _choose(variant)
+    defines = {
+        "ELEMENT": C_TYPES[variant.dtype],
+        "HEAD_DIM": chosen.head_dim,
+        "SCORE_OPTIONS": int(variant.score_options),
+        "DROPOUT": int(variant.dropout),
+        **{field.upper(): value for field, value in shape._asdict().items()},
+        **dict(variant.macros),
+    }
+    source = SOURCES / f"sm80_{variant.phase}.cu"
+    return jit.compile(source, f"sm_{variant.capability}", defines=defines), chosen
+
+
+class Splits(NamedTuple):
+    """`Splits` of `cuda/sm80_decode.cu`."""
+
+    out: jit.Pointer
+    lse: jit.Pointer
+    number: jit.Int32
+
+
+def _tiles_in(rows: int, tile: int) -> int:
+    return -(-rows // tile)
+
+
+def _shared_in_l2(problem: Problem, head_bytes: int) -> int:
+    """Without a band all tiles cost the same, and heads are best taken one by one."""
+    return head_bytes if problem.left >= 0 or problem.right >= 0 else 1 << 40
+
+
+def _decodes(problem: Problem) -> bool:
+    """Whether a forward pass is really a decoding step: paged, or few queries and many keys."""
+    if problem.block_table is not None:
+        return True
+    plain = not problem.dropout_p and problem.lse_residual is None
+    return problem.seqlen_q <= 8 and problem.seqlen_k >= 1024 and plain
+
+
+class MmaBackend:
+    """The same sources serve Ampere and later, and Turing when built without `cp.async`."""
+
+    def __init__(self, oldest: int) -> None:
+        self.name = f"sm{oldest}"
+        self._oldest = oldest
+
+    def unsupported(self, problem: Problem, phase: Phase, capability: int | None) -> str | None:
+        """See `Backend`."""
+        dtype = problem.q.dtype
+        if capability is not None and capability < self._oldest:
+            return f"it needs sm_{self._oldest} or later, and this GPU is sm_{capability}"
+        if self._oldest == 75 and dtype is not torch.float16:
+            return "Turing's Tensor Cores take only float16"
+        if dtype is not torch.float16 and dtype is not torch.bfloat16:
+            return "it takes only float16 and bfloat16"
+        if problem.block_table is not None and problem.dropout_p:
+            return "it has no dropout over a paged cache"
+        if problem.dmask is not None:
+            return "it computes no gradient for the mask; detach the mask, or use float32"
+        if problem.seqlen_q * (problem.heads // (problem.kv_heads or 1)) >= 2**31 - 64:
+            return "the queries of one key head must number less than 2**31"
+        return None
+
+    def variant(self, problem: Problem, phase: Phase, capability: int | None) -> Variant:
+        """The build that runs this phase of the problem."""
+        if phase == "forward" and _decodes(problem):
+            phase = "decode"
+        return Variant(
+            phase,
+            problem.q.dtype,
+            tiles.padded(problem.head_dim),
+            75 if self._oldest == 75 else capability or _EMULATED,
+            changes_scores(problem),
+            problem.dropout_p > 0,
+            phase == "decode" and problem.seqlen_q * problem.heads <= 16 * problem.kv_heads,
+            _customized[phase],
+        )
+
+    def tiles(self, problem: Problem, phase: Phase, capability: int | None) -> Tiles:
+        """See `Backend`."""
+        return _choose(self.variant(problem, phase, capability))[1]
+
+    def _build(self, problem: Problem, phase: Phase) -> tuple[jit.Module, Tiles]:
+        return build(self.variant(problem, phase, jit.capability(problem.q.device)))
+
+    def forward(self, problem: Problem, out: Tensor, lse: Tensor) -> None:
+        """See `Backend`."""
+        if _decodes(problem):
+            self.decode(problem, out, lse)
+            return
+        module, tile = self._build(problem, "forward")
+        group = problem.heads // problem.kv_heads
+        blocks, order = schedule(
+            problem.batch,
+            problem.heads,
+            _tiles_in(problem.seqlen_q, tile.block_m),
+            _shared_in_l2(problem, 4 * problem.seqlen_k * problem.head_dim // group + 1),
+        )
+        launch = module.attention_forward[blocks, 32 * tile.warps, tile.shared_bytes]
+        launch(problem_struct(problem), order, view(out), lse, problem.lse_residual)
+
+    def backward(
+        self,
+        problem: Problem,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+    ) -> None:
+        """See `Backend`."""
+        module, tile = self._build(problem, "backward")
+        key_tiles = _tiles_in(problem.seqlen_k, tile.block_n)
+        processors = jit.multiprocessors(problem.q.device)
+        parts = _group_parts(problem, key_tiles, processors)
+        heads, splits = problem.kv_heads * parts, 1
+        if problem.deterministic:
+            key_tiles = splits = min(key_tiles, _tiles_in(processors, problem.batch * heads))
+        head_bytes = 8 * problem.seqlen_q * problem.head_dim * (problem.heads // heads)
+        blocks, order = schedule(
+            problem.batch, heads, key_tiles, _shared_in_l2(problem, head_bytes)
+        )
+        sums = [dk, dv]
+        if parts > 1:
+            sums = [x.new_zeros(*x.shape[:-2], heads, problem.head_dim) for x in sums]
+
+        struct, space = problem_struct(problem), workspace.allocate(problem, tile.head_dim, splits)
+        workspace.prepare(module, struct, space, out, dout, lse)
+        launch = module.attention_backward[blocks, 32 * tile.warps, tile.shared_bytes]
+        launch(struct, order, space, view(dout), *map(view, sums))
+        workspace.finish(module, struct, space, dq)
+        if parts > 1:
+            for partial, gradient in zip(sums, (dk, dv), strict=True):
+                torch.sum(partial.unflatten(-2, (-1, parts)), -2, out=gradient)
+
+    def decode(self, problem: Problem, out: Tensor, lse: Tensor) -> None:
+        """See `Backend`."""
+        module, tile = self._build(problem, "decode")
+        cache = cache_struct(problem)
+        struct = append(problem, problem_struct(problem), cache)
+        row_tiles = _tiles_in(problem.seqlen_q * struct.group, tile.block_m)
+        splits = Splits(None, None, _count_splits(problem, module, tile, row_tiles))
+        if splits.number > 1:
+            parts = lse.numel() * splits.number
+            splits = Splits(
+                lse.new_empty(parts * tile.head_dim), lse.new_empty(parts), splits.number
+            )
+
+        # Heads vary fastest, so that blocks running together read the same rows of the cache.
+        blocks, order = schedule(problem.batch, problem.kv_heads, row_tiles * splits.number, 1)
+        launch = module.attention_decode[blocks, 32 * tile.warps, tile.shared_bytes]
+        launch(struct, cache, order, splits, view(out), lse)
+        if splits.number > 1:
+            grid = lse.numel(), _tiles_in(problem.head_dim, _MERGE_COLUMNS)
+            module.merge_splits[grid, _MERGE_THREADS](
+                splits, view(out), lse, problem.heads, problem.seqlen_q, problem.head_dim
+            )
+
+
+def _group_parts(problem: Problem, key_tiles: int, processors: int) -> int:
+    """Into how many blocks backward cuts the query heads of a key head.
+
+    One block sums their dK and dV in its registers, but leaves SMs idle if there are few tiles.
+    """
+    group, blocks = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads * key_tiles
+    enough = (n for n in range(1, group) if group % n == 0 and n * blocks >= 4 * processors)
+    return next(enough, group)
+
+
+@functools.cache
+def _resident_blocks(module: jit.Module, tile: Tiles, device: torch.device) -> int:
+    occupancy = module.attention_decode.occupancy(32 * tile.warps, tile.shared_bytes)
+    return occupancy.blocks * jit.multiprocessors(device)
+
+
+def _count_splits(problem: Problem, module: jit.Module, tile: Tiles, row_tiles: int) -> int:
+    """As many splits as fill the GPU once, if each still gets a few tiles of keys."""
+    if problem.cu_seqlens_q is not None:
+        return 1
+    key_tiles = _tiles_in(problem.seqlen_k, tile.block_n)
+    if problem.cache is not None and problem.cache.num_splits:
+        return min(problem.cache.num_splits, key_tiles, _MAX_SPLITS)
+    blocks = problem.batch * problem.kv_heads * row_tiles
+    filling = _resident_blocks(module, tile, problem.q.device) // blocks
+    return max(1, min(filling, key_tiles // 2, _MAX_SPLITS))
+
+
+SM80 = MmaBackend(80)
+SM75 = MmaBackend(75)

@@ -13,6 +13,7 @@ lab: .venv/has-course
 	$(BIN)/python -m fa_kernels doctor
 	find course -name '*.ipynb' -not -path '*/.*' -exec $(BIN)/jupyter trust {} + >/dev/null
 	$(BIN)/jupyter lab --ip=127.0.0.1 --allow-root $(LAB_FLAGS) \
+		--LabApp.extra_labextensions_path=fa_kernels/teach/lab \
 		--LabApp.default_url=/lab/tree/course/00_start_here.ipynb
 
 test: lint

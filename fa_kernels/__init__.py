@@ -2,7 +2,21 @@
 
 from typing import Any
 
-from fa_kernels.attention import check_accuracy, reference_attention
+from fa_kernels import distributed
+from fa_kernels.attention import (
+    check_accuracy,
+    explain_attention,
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+    reference_attention,
+    register_transformers,
+    scaled_dot_product_attention,
+)
 from fa_kernels.errors import CompileError, KernelFault
 from fa_kernels.jit import compile, device, occupancy, profile
 
@@ -12,9 +26,20 @@ __all__ = [
     "check_accuracy",
     "compile",
     "device",
+    "distributed",
+    "explain_attention",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "occupancy",
     "profile",
     "reference_attention",
+    "register_transformers",
+    "scaled_dot_product_attention",
 ]
 
 

@@ -1,6 +1,34 @@
-"""Attention: the public functions, their checks and autograd, and the kernels behind them."""
+"""Attention: the public functions, their checks and autograd, and the kernels behind them.
+
+A call goes from its public function (`flash`, `packed`, `kvcache`, `sdpa`), which checks it,
+through `ops` (autograd and torch.compile) to `dispatch`, which hands a back end a `Problem`.
+"""
 
 from fa_kernels.attention.accuracy import check_accuracy
+from fa_kernels.attention.explain import explain_attention
+from fa_kernels.attention.flash import flash_attn_func, flash_attn_varlen_func
+from fa_kernels.attention.huggingface import register_transformers
+from fa_kernels.attention.kvcache import flash_attn_with_kvcache
+from fa_kernels.attention.packed import (
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
 from fa_kernels.attention.reference import reference_attention
+from fa_kernels.attention.sdpa import scaled_dot_product_attention
 
-__all__ = ["check_accuracy", "reference_attention"]
+__all__ = [
+    "check_accuracy",
+    "explain_attention",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "reference_attention",
+    "register_transformers",
+    "scaled_dot_product_attention",
+]

@@ -6,9 +6,9 @@ the results and calls it. A back end can rely on all of this:
 - Every tensor is on one device, and shapes and types agree. No size is zero; a single sequence of
   a variable-length batch or of a cache may still be empty.
 - q, k, v, the new keys and values, the results and the gradients share one head dim, at most 256.
-  Their rows are contiguous. In the 16-bit types the head dim is a multiple of 8 and every row
-  starts on a 16-byte boundary: `dispatch` pads or copies what does not comply. Strides are
-  otherwise free: they differ between tensors, may be 0 in inputs and may need 64 bits.
+  Their rows are contiguous, and start and end on 16-byte boundaries: `dispatch` pads or copies
+  what does not comply. Strides are otherwise free: they differ between tensors, may be 0 in inputs
+  and may need 64 bits.
 - `scale` is positive, and lengths and window bounds are below 2**30.
 - Offsets, lengths and page numbers are int32 with a contiguous last dimension. On a GPU their
   *values* are unchecked, so kernels guard every access that depends on them.
@@ -80,6 +80,7 @@ class Problem:
     # from the LSE, (row_max - lse) + log(row_sum): in a row of `finfo.min`, all of log(row_sum).
     # Backward need not read it: `dispatch` folds it into the upstream gradient.
     lse_residual: Tensor | None = None
+    dmask: Tensor | None = None  # (B, H, Sq, Sk), zeroed, for the mask's gradient; fp32, fp64 only
     dropout_p: float = 0.0  # in [0, 1]; at 1 everything is dropped and the result is 0
     # (2,) int64 with dropout: Philox's seed and offset, all bits random. Kernels read it from
     # memory, so that each replay of a CUDA graph draws anew; backward gets the same tensor.

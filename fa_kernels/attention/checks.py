@@ -1,0 +1,175 @@
+"""Checks of shapes, types and devices. None of them reads a tensor's values; see `bounds`.
+
+They run on every call and under torch.compile, so the passing path is a few comparisons.
+"""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_kernels.attention.problem import MAX_HEAD_DIM, MAX_LENGTH
+
+_FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+PRECISIONS = {"tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+BATCHED = ("batch", "seqlen", "heads", "head_dim")
+PACKED = ("tokens", "heads", "head_dim")
+PAGED = ("pages", "page_size", "heads", "head_dim")
+
+
+def tensor(name: str, x: Any, layout: tuple[str, ...] | None = None) -> None:
+    """`x` is a dense tensor, with one dimension for each name in `layout`."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+    if x.is_nested or x.layout is not torch.strided:
+        raise TypeError(
+            f"{name} must be a dense tensor; for sequences of different lengths, "
+            "use flash_attn_varlen_func"
+        )
+    if layout is not None and x.dim() != len(layout):
+        raise ValueError(f"{name} must be ({', '.join(layout)}), but has shape {tuple(x.shape)}")
+
+
+def same_device(name: str, x: Tensor, q: Tensor) -> None:
+    if x.device != q.device:
+        raise ValueError(
+            f"{name} is on {x.device}, but the queries are on {q.device}: move it with .to()"
+        )
+
+
+def same_kind(names: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """The three tensors share a supported type and device."""
+    dtype, device = q.dtype, q.device
+    if k.dtype is not dtype or v.dtype is not dtype:
+        raise TypeError(f"{names} must have one type, but have {dtype}, {k.dtype} and {v.dtype}")
+    if dtype not in _FLOAT_TYPES:
+        raise TypeError(f"{names} must be float16, bfloat16, float32 or float64, not {dtype}")
+    if k.device != device or v.device != device:
+        raise ValueError(
+            f"{names} must be on one device, but are on {device}, {k.device} and {v.device}"
+        )
+    if not (q.is_cuda or q.is_cpu or q.is_meta):
+        raise ValueError(f"{names} must be on a CUDA GPU, or on the CPU for the emulator: {device}")
+
+
+def heads_and_dims(q: Tensor, k: Tensor, v: Tensor, same_batch: bool) -> None:
+    """k and v fit q, all of them laid out (..., heads, head_dim)."""
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    heads, kv_heads, head_dim = q_shape[-2], k_shape[-2], q_shape[-1]
+    if k_shape != v_shape:
+        raise ValueError(
+            f"keys and values must have one shape, but have {tuple(k_shape)} and {tuple(v_shape)}; "
+            "scaled_dot_product_attention takes values with a head dim of their own"
+        )
+    if k_shape[-1] != head_dim:
+        raise ValueError(f"the queries have head dim {head_dim}, but the keys {k_shape[-1]}")
+    if not 1 <= head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"the head dim must be 1 to {MAX_HEAD_DIM}, not {head_dim}")
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(
+            f"the {heads} query heads must be a multiple of the {kv_heads} key heads; "
+            "the layout is (..., seqlen, heads, head_dim)"
+        )
+    if same_batch and q_shape[0] != k_shape[0]:
+        raise ValueError(f"the queries have batch size {q_shape[0]}, but the keys {k_shape[0]}")
+
+
+def indices(name: str, x: Any, q: Tensor, layout: tuple[str, ...], size: int | None) -> None:
+    """`x` holds int32 offsets, lengths or page numbers, and its first dimension is `size`."""
+    tensor(name, x, layout)
+    if x.dtype is not torch.int32:
+        raise TypeError(f"{name} must be int32, not {x.dtype}: convert it with .int()")
+    same_device(name, x, q)
+    if size is not None and x.shape[0] != size:
+        raise ValueError(
+            f"{name} must be ({', '.join(layout)}) with {layout[0]} = {size}, "
+            f"but has shape {tuple(x.shape)}"
+        )
+
+
+def alibi(slopes: Any, q: Tensor, batch: int) -> None:
+    tensor("alibi_slopes", slopes)
+    if slopes.dtype is not torch.float32:
+        raise TypeError(f"alibi_slopes must be float32, not {slopes.dtype}")
+    same_device("alibi_slopes", slopes, q)
+    heads = q.shape[-2]
+    if slopes.shape != (heads,) and slopes.shape != (batch, heads):
+        raise ValueError(
+            f"alibi_slopes must be ({heads},) or ({batch}, {heads}), not {tuple(slopes.shape)}"
+        )
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes gets no gradient: pass alibi_slopes.detach()")
+
+
+def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """`x` as a finite float in [low, high]."""
+    if type(x) is not float:
+        if isinstance(x, Tensor) and x.requires_grad:
+            raise TypeError(f"{name} gets no gradient: pass a float")
+        if not isinstance(x, int) and not hasattr(x, "__float__"):
+            raise TypeError(f"{name} must be a number, not {type(x).__name__}")
+        x = float(x)
+    if not (low <= x <= high and -math.inf < x < math.inf):
+        bounds = f" in [{low:g}, {high:g}]" if low > -math.inf else ""
+        raise ValueError(f"{name} must be a finite number{bounds}, not {x}")
+    return x
+
+
+def integer(name: str, x: Any) -> int:
+    if isinstance(x, int | torch.SymInt):
+        return x  # type: ignore[return-value]
+    if not hasattr(x, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(x).__name__}")
+    return operator.index(x)
+
+
+def count(name: str, x: Any) -> int:
+    x = integer(name, x)
+    if x < 0:
+        raise ValueError(f"{name} must not be negative, but is {x}")
+    return x
+
+
+def band(causal: bool, window_size: Any) -> tuple[int, int]:
+    """The (left, right) of `Problem`."""
+    if not isinstance(window_size, tuple | list) or len(window_size) != 2:
+        raise TypeError(f"window_size must be a pair (left, right), not {window_size!r}")
+    left, right = window_size
+    if left != -1 or right != -1:
+        left = min(max(integer("window_size[0]", left), -1), MAX_LENGTH)
+        right = min(max(integer("window_size[1]", right), -1), MAX_LENGTH)
+        return left, 0 if causal else right
+    return -1, 0 if causal else -1
+
+
+def autocast_type(q: Tensor) -> torch.dtype | None:
+    """The type that autocast wants on q's device, if it is on."""
+    device_type = "cuda" if q.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast as autocast does, which leaves float64 and integers alone."""
+    return x.to(dtype) if x.is_floating_point() and x.dtype is not torch.float64 else x
+
+
+def in_compute_type(
+    names: str, q: Tensor, k: Tensor, v: Tensor, precision: str | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v, checked and in the type that `precision`, or else autocast, asks for."""
+    if precision is None:
+        dtype = autocast_type(q)
+        if dtype is not None:
+            q, k, v = autocast(q, dtype), autocast(k, dtype), autocast(v, dtype)
+        same_kind(names, q, k, v)
+        return q, k, v
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"precision must be 'tf32', 'fp16', 'bf16' or None, not {precision!r}")
+    same_kind(names, q, k, v)
+    if q.dtype is not torch.float32:
+        raise ValueError(f"precision={precision!r} is for float32 inputs, but these are {q.dtype}")
+    dtype = PRECISIONS[precision]
+    return q.to(dtype), k.to(dtype), v.to(dtype)

@@ -1,0 +1,278 @@
+"""From a checked call to a kernel: choose it, pad and copy what it cannot read, allocate results.
+
+This is the one place that keeps the promises which `problem` makes to the back ends.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fa_kernels import jit
+from fa_kernels.attention import bounds
+from fa_kernels.attention.call import NO_EXTRAS, Extras, Options
+from fa_kernels.attention.problem import MAX_LENGTH, Backend, Cache, Phase, Problem
+from fa_kernels.attention.sm80 import SM75, SM80
+from fa_kernels.attention.tiled import TILED
+
+# A call gets the first of these that can run it.
+BACKENDS: tuple[Backend, ...] = (SM80, SM75, TILED)
+
+_TINY = 1e-30
+
+
+def objection(
+    backend: Backend, problem: Problem, phase: Phase, capability: int | None, kernel: str | None
+) -> str | None:
+    """Why the call does not get this back end."""
+    if kernel is None:
+        if capability is None and backend.name == "sm90":
+            return "the emulator runs it only for kernel='sm90'"
+    elif kernel != backend.name:
+        return f"kernel={kernel!r} was asked for"
+    return backend.unsupported(problem, phase, capability)
+
+
+def choose(problem: Problem, phase: Phase, capability: int | None, kernel: str | None) -> Backend:
+    for backend in BACKENDS:
+        if objection(backend, problem, phase, capability, kernel) is None:
+            return backend
+    reasons = [
+        f"kernel={backend.name!r} cannot run this {phase} call: "
+        f"{objection(backend, problem, phase, capability, kernel)}"
+        for backend in BACKENDS
+        if kernel in (None, backend.name)
+    ]
+    if not reasons:
+        names = ", ".join(repr(backend.name) for backend in BACKENDS)
+        raise ValueError(f"kernel must be one of {names} or None, not {kernel!r}")
+    if kernel is not None:
+        reasons.append("leave kernel= out to get the best one that can")
+    raise ValueError("; ".join(reasons))
+
+
+def describe(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, cache: Cache | None = None
+) -> Problem:
+    """The call as a `Problem`, on tensors that a kernel can read in place."""
+    scale, left, right, top_left, softcap, dropout_p, deterministic, tf32, _, max_q, max_k = options
+    q_shape, k_shape = q.shape, k.shape
+    heads, head_dim = q_shape[-2], q_shape[-1]
+    if scale is None:
+        scale = 1 / math.sqrt(head_dim or 1)
+    elif scale < _TINY:
+        factor, scale = _split(scale)
+        q = q * factor
+
+    width = max(head_dim, v.shape[-1])
+    width += -width % (16 // q.element_size())
+    q, k, v = _readable(q, width), _readable(k, width), _readable(v, width)
+    batch, seqlen_q, seqlen_k, kv_heads = q_shape[0], q_shape[1], k_shape[1], k_shape[-2]
+    problem = Problem(
+        q, k, v, batch, seqlen_q, seqlen_k, heads, kv_heads, width, scale, left, right
+    )
+    problem.top_left, problem.softcap, problem.dropout_p = top_left, softcap, dropout_p
+    problem.deterministic, problem.tf32 = deterministic, tf32
+    if extras is not NO_EXTRAS:
+        _add_extras(problem, extras, max_q, max_k)
+    if cache is not None:
+        problem.cache = _readable_cache(cache, width)
+    if problem.seqlen_q > MAX_LENGTH or problem.seqlen_k > MAX_LENGTH:
+        raise ValueError(f"a sequence may have at most {MAX_LENGTH:,} tokens")
+    if (cache is not None or extras.cu_seqlens_q is not None) and bounds.wanted(q):
+        bounds.check(problem)
+    return problem
+
+
+def _split(scale: float) -> tuple[float, float]:
+    """A negative or tiny scale as a factor for q, and a positive normal fp32 for the kernel.
+
+    Kernels take a row's maximum before they scale, and multiply a masked -inf by the scale.
+    """
+    return (-1.0, -scale) if scale < -_TINY else (scale, 1.0)
+
+
+def _readable(x: Tensor, width: int) -> Tensor:
+    """`x`, or a copy with `width` columns whose rows are contiguous and aligned."""
+    if x.shape[-1] != width:
+        padded = x.new_zeros(*x.shape[:-1], width)
+        padded[..., : x.shape[-1]] = x
+        return padded
+    strides = x.stride()
+    steps = (strides[0] | strides[1] | strides[-2]) * x.element_size()
+    if strides[-1] != 1 or (x.data_ptr() | steps) % 16:
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def _readable_cache(cache: Cache, width: int) -> Cache:
+    return Cache(
+        seqlens=_dense(cache.seqlens),
+        batch_idx=_dense(cache.batch_idx),
+        leftpad=_dense(cache.leftpad),
+        new_k=None if cache.new_k is None else _readable(cache.new_k, width),
+        new_v=None if cache.new_v is None else _readable(cache.new_v, width),
+        rotary_cos=_dense(cache.rotary_cos),
+        rotary_sin=_dense(cache.rotary_sin),
+        rotary_interleaved=cache.rotary_interleaved,
+        num_splits=cache.num_splits,
+    )
+
+
+def _add_extras(problem: Problem, extras: Extras, max_q: int, max_k: int) -> None:
+    key_limit = len(problem.k)
+    if extras.block_table is not None:
+        problem.block_table = extras.block_table.contiguous()
+        problem.seqlen_k = key_limit = problem.k.shape[1] * extras.block_table.shape[1]
+    if extras.cu_seqlens_q is not None:
+        problem.cu_seqlens_q = extras.cu_seqlens_q.contiguous()
+        problem.cu_seqlens_k = _dense(extras.cu_seqlens_k)
+        problem.batch = len(extras.cu_seqlens_q) - 1
+        problem.seqlen_q = min(_bound(extras.longest_q, max_q), len(problem.q))
+        problem.seqlen_k = min(_bound(extras.longest_k, max_k), key_limit)
+    if extras.alibi is not None:
+        problem.alibi = extras.alibi.expand(problem.batch, problem.heads)
+    if extras.mask is not None:
+        problem.mask = extras.mask.expand(
+            problem.batch, problem.heads, problem.seqlen_q, problem.seqlen_k
+        )
+    problem.rng = extras.rng
+
+
+def _bound(longest: Tensor | None, otherwise: int) -> int:
+    """A tensor's value cannot be read during graph capture; any larger bound is right too."""
+    if longest is None or longest.is_meta:
+        return otherwise
+    if longest.is_cuda and torch.cuda.is_current_stream_capturing():
+        return otherwise
+    return max(int(longest), 0)
+
+
+def _is_empty(problem: Problem, v: Tensor) -> bool:
+    return not (
+        problem.batch and problem.seqlen_q and problem.seqlen_k and problem.heads and v.numel()
+    )
+
+
+def new_result(x: Tensor, width: int, options: Options) -> Tensor:
+    """An empty result for the rows of `x`. As in torch, SDPA's keep heads outside if `x` does."""
+    if options.top_left and x.stride(2) > x.stride(1):
+        shape = (*x.shape[:-1], width)
+        return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=x.dtype, device=x.device)
+    if x.shape[-1] == width:
+        return torch.empty_like(x, memory_format=torch.contiguous_format)
+    return x.new_empty((*x.shape[:-1], width))
+
+
+def new_lse(q: Tensor, mask: Tensor | None) -> Tensor:
+    """An empty LSE. With a float mask it is a stack of two: see `Problem.lse_residual`."""
+    rows = q.shape
+    shape = (rows[0], rows[2], rows[1]) if len(rows) == 4 else (rows[1], rows[0])
+    dtype = torch.float64 if q.dtype is torch.float64 else torch.float32
+    if mask is not None and mask.dtype is not torch.bool:
+        return q.new_zeros((2, *shape), dtype=dtype)
+    return q.new_empty(shape, dtype=dtype)
+
+
+def _unpadded(result: Tensor, x: Tensor, width: int, options: Options) -> Tensor:
+    if result.shape[-1] == width:
+        return result
+    return new_result(x, width, options).copy_(result[..., :width])
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, extras: Extras, options: Options, cache: Cache | None = None
+) -> tuple[Tensor, Tensor]:
+    """(out, lse). With a cache, its new rows are appended to k and v first."""
+    problem = describe(q, k, v, extras, options, cache)
+    phase: Phase = "forward" if cache is None else "decode"
+    backend = choose(problem, phase, jit.capability(q.device), options.kernel)
+    out, lse = new_result(q, problem.head_dim, options), new_lse(q, extras.mask)
+    empty = _is_empty(problem, v)
+    if empty or problem.cu_seqlens_q is not None:
+        out.zero_()
+        lse.fill_(-math.inf)
+
+    if cache is not None:
+        appends = cache.new_k is not None
+        if not empty:
+            backend.decode(problem, out, lse)
+        elif appends and k.numel():  # no queries, but the new rows still belong in the cache
+            one_query = problem.q.new_zeros(problem.batch, 1, problem.kv_heads, problem.head_dim)
+            problem = replace(problem, q=one_query, seqlen_q=1, heads=problem.kv_heads, alibi=None)
+            backend.decode(problem, torch.empty_like(one_query), new_lse(one_query, None))
+        for original, used in ((k, problem.k), (v, problem.v)):
+            if appends and used is not original:
+                original.copy_(used[..., : original.shape[-1]])
+    elif not empty:
+        rows = lse
+        if lse.dim() == 4:
+            rows, problem.lse_residual = lse
+        backend.forward(problem, out, rows)
+    return _unpadded(out, q, v.shape[-1], options), lse
+
+
+def backward(
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extras: Extras,
+    options: Options,
+    mask_gradient: bool = False,
+) -> list[Tensor]:
+    """[dq, dk, dv], followed by the float mask's gradient if that is asked for."""
+    if extras.block_table is not None:
+        raise RuntimeError("attention over a paged cache (block_table) has no backward pass")
+    problem = describe(q, k, v, extras, options)
+    if mask_gradient and problem.mask is not None:
+        problem.dmask = problem.mask.new_zeros(problem.mask.shape, dtype=q.dtype)
+    backend = choose(problem, "backward", jit.capability(q.device), options.kernel)
+    width = problem.head_dim
+    grads = [new_result(x, width, options) for x in (q, k, v)]
+    empty = _is_empty(problem, v)
+    if empty or problem.cu_seqlens_q is not None:
+        for grad in grads:
+            grad.zero_()
+
+    if not empty:
+        if lse.dim() == 4:
+            # Recomputed from the rounded LSE, a row's probabilities are too large by
+            # exp(residual). Every gradient is linear in that row of dout, so we correct it there.
+            lse, residual = lse
+            dout = (dout * (-residual).nan_to_num_(0, 0, 0).exp_().mT[..., None]).to(q.dtype)
+        out, dout = _readable(out, width), _readable(dout, width)
+        backend.backward(problem, out, lse.contiguous(), dout, *grads)
+        if options.scale is not None and options.scale < _TINY:
+            grads[0] *= _split(options.scale)[0]
+    if q.shape[-1] != width or v.shape[-1] != width:
+        grads = [
+            _unpadded(grad, x, x.shape[-1], options)
+            for grad, x in zip(grads, (q, k, v), strict=True)
+        ]
+    if problem.dmask is not None and extras.mask is not None:
+        grads.append(problem.dmask.sum_to_size(extras.mask.shape).to(extras.mask.dtype))
+    return grads
+
+
+def probabilities(lse: Tensor, q: Tensor, k: Tensor, extras: Extras, options: Options) -> Tensor:
+    """(B, H, Sq, Sk) probabilities before dropout, negated where it drops them."""
+    wide_q, wide_k = q.to(lse.dtype), k.to(lse.dtype)
+    problem = describe(wide_q, wide_k, wide_k, extras, options)
+    probs = wide_q.new_zeros(probabilities_shape(q, k, extras, options))
+    if not _is_empty(problem, k):
+        TILED.probabilities(problem, lse.contiguous(), probs)
+    return probs.to(q.dtype)
+
+
+def probabilities_shape(q: Tensor, k: Tensor, extras: Extras, options: Options) -> tuple[int, ...]:
+    if extras.cu_seqlens_q is None:
+        return q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+    return extras.cu_seqlens_q.shape[0] - 1, q.shape[1], options.max_seqlen_q, options.max_seqlen_k

@@ -1,0 +1,181 @@
+"""The functions of flash-attn 2.8, with its argument order, layout (B, S, H, D) and conventions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_kernels.attention import checks, ops
+from fa_kernels.attention.call import NO_EXTRAS, Extras, Options
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    kernel: str | None = None,
+    precision: str | None = None,
+) -> Any:
+    """softmax(q kᵀ · scale) v, without ever storing the scores.
+
+    CUDA tensors run on their GPU, CPU tensors in the emulator. Below, query i lies on the diagonal
+    d = i + Sk - Sq: the last query lines up with the last key. A row that sees no key gives 0.
+
+    Args:
+        q: (B, Sq, H, D) in fp16, bf16, fp32 or fp64, with D from 1 to 256.
+        k, v: (B, Sk, Hk, D). Query head h reads KV head h // (H / Hk).
+        dropout_p: the share of probabilities to drop. Pass 0 when evaluating.
+        softmax_scale: by default 1 / sqrt(D).
+        causal: query i sees the keys j <= d.
+        window_size: (left, right); query i sees d - left <= j <= d + right. Negative: unbounded.
+        softcap: if positive, a scaled score s becomes softcap · tanh(s / softcap).
+        alibi_slopes: (H,) or (B, H) in fp32; adds -slope · |d - j|.
+        deterministic: make the backward pass bit-reproducible, as the forward pass always is.
+        return_attn_probs: return (out, lse, probs). `lse` is each row's log-sum-exp, (B, H, Sq).
+            `probs` is None without dropout, else (B, H, Sq, Sk) and negative where dropped.
+        kernel: "sm75", "sm80", "sm90" or "tiled". By default the best one that can run the call.
+        precision: multiply fp32 inputs on Tensor Cores, as "tf32", "fp16" or "bf16".
+
+    Returns:
+        The output, (B, Sq, H, D).
+    """
+    checks.tensor("q", q, checks.BATCHED)
+    checks.tensor("k", k, checks.BATCHED)
+    checks.tensor("v", v, checks.BATCHED)
+    q, k, v = checks.in_compute_type("q, k and v", q, k, v, precision)
+    checks.heads_and_dims(q, k, v, True)
+    options = flash_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, kernel, precision
+    )
+    extras = NO_EXTRAS
+    if alibi_slopes is not None:
+        checks.alibi(alibi_slopes, q, q.shape[0])
+        extras = Extras(alibi=alibi_slopes)
+    return _run(q, k, v, extras, options, return_attn_probs, precision)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    kernel: str | None = None,
+    precision: str | None = None,
+) -> Any:
+    """`flash_attn_func` for sequences of different lengths, packed one after another.
+
+    Tokens outside every sequence get zero output and zero gradient. The LSE is (H, total_q).
+
+    Args:
+        q: (total_q, H, D).
+        k, v: (total_k, Hk, D), or (pages, page_size, Hk, D) with `block_table`.
+        cu_seqlens_q, cu_seqlens_k: (B + 1,) int32; sequence b is tokens cu[b] to cu[b + 1].
+        max_seqlen_q, max_seqlen_k: at least the longest sequence; an int or a 0-d tensor.
+        block_table: (B, pages a sequence) int32, each sequence's pages in order. No backward pass.
+    """
+    kv_layout = checks.PACKED if block_table is None else checks.PAGED
+    checks.tensor("q", q, checks.PACKED)
+    checks.tensor("k", k, kv_layout)
+    checks.tensor("v", v, kv_layout)
+    q, k, v = checks.in_compute_type("q, k and v", q, k, v, precision)
+    checks.heads_and_dims(q, k, v, False)
+    checks.indices("cu_seqlens_q", cu_seqlens_q, q, ("batch + 1",), None)
+    batch = cu_seqlens_q.shape[0] - 1
+    if batch < 0:
+        raise ValueError("cu_seqlens_q is empty; for a batch without sequences, pass [0]")
+    checks.indices("cu_seqlens_k", cu_seqlens_k, q, ("batch + 1",), batch + 1)
+    key_slots = k.shape[0]
+    if block_table is not None:
+        checks.indices("block_table", block_table, q, ("batch", "pages"), batch)
+        key_slots = block_table.shape[1] * k.shape[1]
+    if alibi_slopes is not None:
+        checks.alibi(alibi_slopes, q, batch)
+
+    options = flash_options(
+        dropout_p, softmax_scale, causal, window_size, softcap, deterministic, kernel, precision
+    )
+    sizes_probs = bool(return_attn_probs) and options.dropout_p > 0
+    longest_q, max_q = _longest("max_seqlen_q", max_seqlen_q, q.shape[0], sizes_probs)
+    longest_k, max_k = _longest("max_seqlen_k", max_seqlen_k, key_slots, sizes_probs)
+    extras = Extras(
+        None, alibi_slopes, None, cu_seqlens_q, cu_seqlens_k, block_table, longest_q, longest_k
+    )
+    options = Options(*options[:-2], max_q, max_k)
+    return _run(q, k, v, extras, options, return_attn_probs, precision)
+
+
+def flash_options(
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    deterministic: bool,
+    kernel: str | None,
+    precision: str | None,
+) -> Options:
+    """flash-attn's options, checked."""
+    left, right = checks.band(causal, window_size)
+    return Options(
+        None if softmax_scale is None else checks.number("softmax_scale", softmax_scale),
+        left,
+        right,
+        False,
+        checks.number("softcap", softcap, 0.0),
+        checks.number("dropout_p", dropout_p, 0.0, 1.0),
+        bool(deterministic),
+        precision == "tf32",
+        kernel,
+    )
+
+
+def _longest(name: str, bound: Any, tokens: int, read_now: bool) -> tuple[Tensor | None, int]:
+    """A bound on the lengths, as a tensor to be read later and an int that is known to hold."""
+    if not isinstance(bound, Tensor):
+        return None, checks.count(name, bound)
+    if bound.numel() != 1 or bound.is_floating_point():
+        raise TypeError(f"{name} must be an int, or a tensor that holds one")
+    return (None, checks.count(name, int(bound))) if read_now else (bound, tokens)
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    extras: Extras,
+    options: Options,
+    return_attn_probs: bool,
+    precision: str | None,
+) -> Any:
+    if options.dropout_p > 0:
+        extras = Extras(extras.mask, extras.alibi, ops.draw_rng(q), *extras[3:])
+    out, lse = ops.attention(q, k, v, extras, options)
+    if precision is not None:
+        out = out.to(torch.float32)
+    if not return_attn_probs:
+        return out
+    if options.dropout_p == 0:
+        return out, lse, None
+    return out, lse, ops.probabilities(lse, q, k, extras, options).to(out.dtype)

@@ -1,0 +1,161 @@
+"""Decoding: attention over a KV cache that grows in place, as in flash-attn 2.8."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_kernels.attention import bounds, checks, ops
+from fa_kernels.attention.call import Extras
+from fa_kernels.attention.flash import flash_options
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    kernel: str | None = None,
+) -> Any:
+    """Append k and v to the caches in place, then attend to all that they hold. No backward pass.
+
+    The options that it shares with `flash_attn_func` mean the same, with Sk the number of tokens
+    that each sequence has after the append. Slots outside those are never used, and may hold NaN.
+
+    Args:
+        q: (B, Sq, H, D).
+        k_cache, v_cache: (rows, capacity, Hk, D), or (pages, page_size, Hk, D) with `block_table`.
+        k, v: (B, S_new, Hk, D), written at slots `cache_seqlens` onwards.
+        rotary_cos, rotary_sin: (positions, rotary_dim / 2). New key t is rotated by position
+            cache_seqlens + t. So is query t if the call is causal or has a window; otherwise
+            every query is rotated by cache_seqlens.
+        cache_seqlens: slots in use before the append; an int or (B,) int32. By default, all.
+            It is not updated.
+        cache_batch_idx: (B,) int32, each sequence's row of the cache. By default 0, 1, 2, ...
+        cache_leftpad: (B,) int32, each sequence's first slot. `cache_seqlens` includes it.
+        block_table: (B, pages a sequence) int32, each sequence's pages in order.
+        rotary_interleaved: rotate columns (2c, 2c + 1) together, else (c, c + rotary_dim / 2).
+        num_splits: at most how many blocks share one sequence's keys. 0: enough to fill the GPU.
+        return_softmax_lse: return (out, lse), with `lse` of shape (B, H, Sq).
+
+    Returns:
+        The output, (B, Sq, H, D).
+    """
+    cache_layout = checks.BATCHED if block_table is None else checks.PAGED
+    checks.tensor("q", q, checks.BATCHED)
+    checks.tensor("k_cache", k_cache, cache_layout)
+    checks.tensor("v_cache", v_cache, cache_layout)
+    if checks.autocast_type(q) is not None:  # a cache cannot be cast, so it decides the type
+        q, k, v = (  # type: ignore[assignment]
+            checks.autocast(x, k_cache.dtype) if isinstance(x, Tensor) else x for x in (q, k, v)
+        )
+    checks.same_kind("q, k_cache and v_cache", q, k_cache, v_cache)
+    checks.heads_and_dims(q, k_cache, v_cache, False)
+    batch = q.shape[0]
+    capacity = _check_rows(q, k_cache, cache_batch_idx, cache_leftpad, block_table)
+
+    new = 0
+    if k is not None or v is not None:
+        new = _check_new_rows(q, k_cache, v_cache, k, v)
+        if cache_seqlens is None:
+            raise ValueError("k and v are appended at cache_seqlens: pass that too")
+    if new == 0:
+        k = v = None
+    if rotary_cos is not None or rotary_sin is not None:
+        if new == 0:
+            raise ValueError("rotary_cos and rotary_sin rotate new keys: pass k and v too")
+        rotary_cos, rotary_sin = _checked_rotary(q, rotary_cos, rotary_sin)
+
+    if isinstance(cache_seqlens, Tensor):
+        checks.indices("cache_seqlens", cache_seqlens, q, ("batch",), batch)
+    elif cache_seqlens is not None:
+        used = checks.count("cache_seqlens", cache_seqlens)
+        if used + new > capacity:
+            raise ValueError(f"cache_seqlens is {used}, but {bounds.overflow(capacity, new)}")
+        if rotary_cos is not None and used + new > rotary_cos.shape[0]:
+            raise ValueError(f"rotary_cos has too few positions for {used + new} tokens")
+        cache_seqlens = torch.full((batch,), used, dtype=torch.int32, device=q.device)
+    if alibi_slopes is not None:
+        checks.alibi(alibi_slopes, q, batch)
+
+    options = flash_options(0.0, softmax_scale, causal, window_size, softcap, False, kernel, None)
+    cache = (
+        *(cache_seqlens, cache_batch_idx, cache_leftpad, k, v, rotary_cos, rotary_sin),
+        *(bool(rotary_interleaved), checks.count("num_splits", num_splits)),
+    )
+    extras = Extras(alibi=alibi_slopes, block_table=block_table)
+    out, lse = ops.decode(q, k_cache, v_cache, extras, options, cache)
+    return (out, lse) if return_softmax_lse else out
+
+
+def _check_rows(
+    q: Tensor,
+    k_cache: Tensor,
+    batch_idx: Tensor | None,
+    leftpad: Tensor | None,
+    block_table: Tensor | None,
+) -> int:
+    """Check what says where each sequence lives, and return how many tokens one can have."""
+    batch = q.shape[0]
+    if block_table is not None:
+        if batch_idx is not None or leftpad is not None:
+            raise ValueError("a paged cache takes neither cache_batch_idx nor cache_leftpad")
+        checks.indices("block_table", block_table, q, ("batch", "pages"), batch)
+        return block_table.shape[1] * k_cache.shape[1]
+    if batch_idx is not None:
+        checks.indices("cache_batch_idx", batch_idx, q, ("batch",), batch)
+    elif k_cache.shape[0] < batch:
+        raise ValueError(f"q has batch size {batch}, but the cache only {k_cache.shape[0]} rows")
+    if leftpad is not None:
+        checks.indices("cache_leftpad", leftpad, q, ("batch",), batch)
+    return k_cache.shape[1]
+
+
+def _check_new_rows(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> int:
+    """Check the rows to append, and return how many there are."""
+    if k is None or v is None:
+        raise ValueError("pass both k and v, or neither")
+    checks.tensor("k", k, checks.BATCHED)
+    checks.tensor("v", v, checks.BATCHED)
+    checks.same_kind("q, k and v", q, k, v)
+    checks.heads_and_dims(q, k, v, True)
+    if k.shape[2] != k_cache.shape[2]:
+        raise ValueError(f"k has {k.shape[2]} heads, but k_cache has {k_cache.shape[2]}")
+    for cache in (k_cache, v_cache):
+        for size, stride in zip(cache.shape, cache.stride(), strict=True):
+            if stride == 0 and size > 1:
+                raise ValueError("cannot append to an expanded cache, whose slots share memory")
+    return k.shape[1]
+
+
+def _checked_rotary(q: Tensor, cos: Any, sin: Any) -> tuple[Tensor, Tensor]:
+    if cos is None or sin is None:
+        raise ValueError("pass both rotary_cos and rotary_sin, or neither")
+    for name, table in (("rotary_cos", cos), ("rotary_sin", sin)):
+        checks.tensor(name, table, ("positions", "rotary_dim / 2"))
+        checks.same_device(name, table, q)
+        if not table.is_floating_point():
+            raise TypeError(f"{name} must have a float type, not {table.dtype}")
+    if cos.shape != sin.shape or cos.numel() == 0 or 2 * cos.shape[1] > q.shape[3]:
+        raise ValueError(
+            "rotary_cos and rotary_sin must both be (positions, rotary_dim / 2), with rotary_dim "
+            f"from 2 to the head dim {q.shape[3]}, but are {tuple(cos.shape)} and "
+            f"{tuple(sin.shape)}"
+        )
+    return cos.to(q.dtype), sin.to(q.dtype)

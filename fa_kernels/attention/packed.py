@@ -1,0 +1,55 @@
+"""flash-attn's packed forms. They unpack views, so the forward pass copies nothing."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fa_kernels.attention import checks
+from fa_kernels.attention.flash import flash_attn_func, flash_attn_varlen_func
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *options: Any, **named: Any) -> Any:
+    """`flash_attn_func`, with the same options, for qkv of shape (B, S, 3, H, D)."""
+    q, k, v = _unpack("qkv", qkv, ("batch", "seqlen"), 3)
+    return flash_attn_func(q, k, v, *options, **named)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *options: Any, **named: Any) -> Any:
+    """`flash_attn_func`, with the same options, for kv of shape (B, Sk, 2, Hk, D)."""
+    k, v = _unpack("kv", kv, ("batch", "seqlen"), 2)
+    return flash_attn_func(q, k, v, *options, **named)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int | Tensor, *options: Any, **named: Any
+) -> Any:
+    """`flash_attn_varlen_func`, with the same options, for qkv of shape (total, 3, H, D)."""
+    q, k, v = _unpack("qkv", qkv, ("tokens",), 3)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *options, **named
+    )
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    *options: Any,
+    **named: Any,
+) -> Any:
+    """`flash_attn_varlen_func`, with the same options, for kv of shape (total_k, 2, Hk, D)."""
+    k, v = _unpack("kv", kv, ("tokens",), 2)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, **named
+    )
+
+
+def _unpack(name: str, x: Tensor, leading: tuple[str, ...], parts: int) -> tuple[Tensor, ...]:
+    layout = (*leading, str(parts), "heads", "head_dim")
+    checks.tensor(name, x, layout)
+    if x.shape[-3] != parts:
+        raise ValueError(f"{name} must be ({', '.join(layout)}), but has shape {tuple(x.shape)}")
+    return x.unbind(-3)

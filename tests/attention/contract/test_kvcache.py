@@ -1,0 +1,247 @@
+"""flash_attn_with_kvcache, and paged keys in flash_attn_varlen_func."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fa_kernels as fa
+from fa_kernels.attention import bounds
+from tests.attention.contract.targets import every_kernel, general_kernels
+
+
+def rotated(x, positions, cos, sin, interleaved):
+    """(S, H, D) `x` with each pair of columns turned as a complex number."""
+    half = cos.shape[1]
+    first = 2 * torch.arange(half) if interleaved else torch.arange(half)
+    second = first + (1 if interleaved else half)
+    turn = torch.complex(cos.double(), sin.double())[positions, None]
+    pairs = torch.complex(x[..., first].double(), x[..., second].double()) * turn
+    x = x.clone()
+    x[..., first], x[..., second] = pairs.real.to(x.dtype), pairs.imag.to(x.dtype)
+    return x
+
+
+def decode(
+    target,
+    lengths,
+    *,
+    seqlen_q=1,
+    new=0,
+    capacity=192,
+    heads=(4, 2),
+    head_dim=64,
+    place="rows",
+    rotary=None,
+    num_splits=0,
+    **options,
+):
+    """Checks one call, on caches whose unused slots hold NaN. `place` may be a page size."""
+    batch, (heads, kv_heads) = len(lengths), heads
+    slots, starts, where = torch.arange(capacity), [0] * batch, {}
+    if isinstance(place, int):
+        table = torch.randperm(batch * capacity // place + 2)[2:].view(batch, -1)
+        shape = table.numel() + 2, place
+        index = [(row[slots // place], slots % place) for row in table]
+        needed = torch.arange(table.shape[1]) * place < torch.tensor(lengths)[:, None] + new
+        where["block_table"] = target.ints(torch.where(needed, table, -1).tolist())
+    else:
+        rows = torch.randperm(batch + 2)[:batch] if "indexed" in place else torch.arange(batch)
+        shape, index = (batch + 2, capacity), [(row.expand(capacity), slots) for row in rows]
+        if "indexed" in place:
+            where["cache_batch_idx"] = target.ints(rows.tolist())
+        if "padded" in place:
+            starts = [length // 3 for length in lengths]
+            where["cache_leftpad"] = target.ints(starts)
+
+    def span(b, start, end):
+        return slice(None), index[b][0][start:end], index[b][1][start:end]
+
+    caches = target.randn(2, *shape, kv_heads, head_dim).fill_(math.nan)
+    for b, (start, end) in enumerate(zip(starts, lengths, strict=True)):
+        caches[span(b, start, end)] = target.randn(2, end - start, kv_heads, head_dim)
+    q = target.randn(batch, seqlen_q, heads, head_dim)
+    kv = target.randn(2, batch, new, kv_heads, head_dim)
+    if new:
+        where |= {"k": kv[0], "v": kv[1]}
+    if rotary:
+        rotary_dim, interleaved = rotary
+        angles = target.randn(capacity + seqlen_q, rotary_dim // 2, size=3)
+        tables = angles.cos(), angles.sin(), interleaved
+        where |= dict(zip(("rotary_cos", "rotary_sin", "rotary_interleaved"), tables, strict=True))
+
+    expected, untouched = caches.clone(), (q.clone(), kv.clone())
+    out, lse = fa.flash_attn_with_kvcache(
+        *(q, *caches),
+        cache_seqlens=target.ints(lengths),
+        num_splits=num_splits,
+        return_softmax_lse=True,
+        kernel=target.kernel,
+        **where | options,
+    )
+    assert all(map(torch.equal, (q, kv), untouched))
+
+    banded = options.get("causal") or max(options.get("window_size", (-1,))) >= 0
+    for b, (start, end) in enumerate(zip(starts, lengths, strict=True)):
+        query, appended = q[b], kv[:, b].clone()
+        if rotary:
+            query = rotated(query, end + torch.arange(seqlen_q) * bool(banded), *tables)
+            appended[0] = rotated(appended[0], end + torch.arange(new), *tables)
+            stored = caches[span(b, end, end + new)][0]
+            torch.testing.assert_close(stored, appended[0])
+            appended[0] = stored
+        expected[span(b, end, end + new)] = appended
+        keys, values = expected[span(b, start, end + new)][:, None]
+        fa.check_accuracy(out[b, None], query[None], keys, values, lse=lse[b, None], **options)
+    torch.testing.assert_close(caches, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@general_kernels
+@pytest.mark.parametrize("place", ["rows", "indexed and padded", 16])
+@pytest.mark.parametrize("num_splits", [0, 1, 3])
+def test_unused_memory(target, place, num_splits):
+    decode(target, [1, 3], place=place, num_splits=num_splits)
+    decode(target, [0, 130, 192], place=place, num_splits=num_splits)
+
+
+@general_kernels
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.integers(0, 122), min_size=1, max_size=3),
+    seqlen_q=st.sampled_from([1, 1, 3, 70]),
+    new=st.sampled_from([0, 1, 3, 70]),
+    heads=st.sampled_from([(1, 1), (4, 2), (3, 1), (20, 1)]),
+    place=st.sampled_from(["rows", "indexed", "padded", "indexed and padded", 1, 24, 64]),
+    rotary=st.sampled_from([None, (64, True), (64, False), (16, True), (6, False)]),
+    num_splits=st.sampled_from([0, 1, 2, 1000]),
+    causal=st.booleans(),
+    window_size=st.sampled_from([(-1, -1), (-1, -1), (20, 2)]),
+    seed=st.integers(0, 2**31),
+)
+def test_any_call(target, lengths, new, rotary, seed, **arguments):
+    torch.manual_seed(seed)
+    decode(target, lengths, new=new, rotary=rotary if new else None, **arguments)
+
+
+@general_kernels
+def test_softcap_alibi_and_scale(target):
+    slopes = 0.2 * torch.rand(4, device=target.device)
+    options = {"softcap": 2.0, "alibi_slopes": slopes, "softmax_scale": -0.3}
+    decode(target, [5, 150], seqlen_q=3, new=3, place="padded", causal=True, **options)
+
+
+@general_kernels
+def test_a_cache_that_must_be_copied_is_still_appended_to(target):
+    decode(target, [5, 70], new=2, head_dim=59, rotary=(32, False))
+
+
+@general_kernels
+def test_appending_without_queries(target):
+    decode(target, [5, 70], seqlen_q=0, new=2)
+
+
+@general_kernels
+def test_lengths_as_an_int_or_left_out(target):
+    q, k, v = target.qkv(1, 50, batch=2)
+    fa.check_accuracy(fa.flash_attn_with_kvcache(q, k, v, kernel=target.kernel), q, k, v)
+    out = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=20, kernel=target.kernel)
+    fa.check_accuracy(out, q, k[:, :20], v[:, :20])
+
+
+@general_kernels
+def test_filling_the_last_slot(target):
+    decode(target, [190, 0], new=2)
+    decode(target, [190, 0], new=2, place=16)
+
+
+@general_kernels
+def test_appending_to_a_full_cache_is_refused(target, monkeypatch):
+    monkeypatch.setenv("FA_KERNELS_CHECK", "1")
+    q, k, v = target.qkv(2, 8, batch=2)
+    before = k.clone(), v.clone()
+    for lengths in (7, target.ints([0, 7]), target.ints([2**31 - 1, 0])):
+        with pytest.raises(ValueError, match="holds only 8 tokens"):
+            fa.flash_attn_with_kvcache(q, k, v, q, q, cache_seqlens=lengths, kernel=target.kernel)
+    assert all(map(torch.equal, (k, v), before))
+
+
+WILD = [-(2**31), -1, 9, 1000, 2**31 - 1]
+
+
+@general_kernels
+@pytest.mark.parametrize("wild", WILD)
+@pytest.mark.parametrize(
+    "name", ["cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table"]
+)
+def test_unchecked_indices_touch_nothing_else(target, monkeypatch, name, wild):
+    # As on a GPU, the host does not look. The emulator faults on any access outside a tensor.
+    monkeypatch.setattr(bounds, "wanted", lambda q: False)
+    memory = target.randn(2, 5, 8, 2, 64)
+    before, new = memory.clone(), target.randn(2, 2, 2, 64)
+    angles = target.randn(8, 4)
+    arguments = {"cache_seqlens": target.ints([3, 3])}
+    values = [[0], [wild]] if name == "block_table" else [0, wild]
+    arguments[name] = target.ints(values)
+    fa.flash_attn_with_kvcache(
+        *(new, *memory[:, 1:3], new, new, angles, angles),
+        causal=True,
+        kernel=target.kernel,
+        **arguments,
+    )
+    assert torch.equal(memory[:, [0, 3, 4]], before[:, [0, 3, 4]])
+    changed = (memory[1, 1] != before[1, 1]).flatten(1).any(1).nonzero().flatten().tolist()
+    assert changed == ([0, 1] if name == "cache_seqlens" else [3, 4])  # sequence 0's own append
+
+
+@every_kernel
+@pytest.mark.parametrize("wild", WILD)
+def test_unchecked_offsets_touch_nothing_else(target, monkeypatch, wild):
+    monkeypatch.setattr(bounds, "wanted", lambda q: False)
+    q, k, v = (x[0].clone().requires_grad_() for x in target.qkv(20, 20))
+    good = target.ints([0, 12, 20, 20])
+    for bad in (target.ints([0, 12, wild, 20]), target.ints([0, 12, 12, wild])):
+        for cu_q, cu_k in ((bad, good), (good, bad)):
+            out = fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 12, 12, kernel=target.kernel)
+            out.backward(torch.ones_like(out))
+            assert out[:12].isfinite().all()
+
+
+@general_kernels
+@pytest.mark.parametrize("page_size", [16, 256])
+def test_packed_queries_over_paged_keys(target, page_size):
+    q, k, v = (x[0] for x in target.qkv(80, 170, kv_heads=1))
+    cu_q, cu_k = target.ints([0, 3, 80]), target.ints([0, 40, 170])
+    table = torch.randperm(2 * 256 // page_size).view(2, -1)
+    pages = target.randn(2, table.numel(), page_size, 1, 64).fill_(math.nan)
+    for row, (start, end) in zip(table, [(0, 40), (40, 170)], strict=True):
+        slots = torch.arange(end - start)
+        pages[:, row[slots // page_size], slots % page_size] = torch.stack([k, v])[:, start:end]
+    out = fa.flash_attn_varlen_func(
+        *(q.requires_grad_(), *pages, cu_q, cu_k, 77, 130),
+        causal=True,
+        block_table=table.to(cu_q),
+        kernel=target.kernel,
+    )
+    fa.check_accuracy(out, q, k, v, causal=True, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
+    with pytest.raises(RuntimeError, match="no backward"):
+        out.sum().backward()
+
+
+@general_kernels
+def test_decoding_has_no_backward_and_says_so(target):
+    q, k, v = target.qkv(1, 8)
+    out = fa.flash_attn_with_kvcache(q.requires_grad_(), k, v, kernel=target.kernel)
+    fa.check_accuracy(out, q, k, v)
+    with pytest.raises(RuntimeError, match="no backward"):
+        out.sum().backward()
+
+
+@general_kernels
+def test_autograd_notices_an_append(target):
+    q, k, v = target.qkv(1, 8)
+    loss = (k * torch.ones_like(k, requires_grad=True)).sum()
+    fa.flash_attn_with_kvcache(q, k, v, q, q, cache_seqlens=3, kernel=target.kernel)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

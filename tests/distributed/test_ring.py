@@ -1,0 +1,84 @@
+"""Ring attention on real processes over loopback, and its parts in this one."""
+
+import math
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fa_kernels as fa
+from fa_kernels.distributed import merge, ring_attention, shard, unshard
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_under_torchrun(ranks):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    result = subprocess.run(
+        [*torchrun, *address, Path(__file__).with_name("ranks.py")],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("passed") == ranks
+
+
+@pytest.mark.gpu
+def test_a_ring_of_one_over_nccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    q, k, v, dout = torch.randn(4, 1, 200, 2, 64, dtype=torch.float16, device="cuda")
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        out = ring_attention(
+            q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), causal=True
+        )
+        grads = torch.autograd.grad(out, (q, k, v), dout)
+    finally:
+        dist.destroy_process_group()
+    fa.check_accuracy(out, q, k, v, dout=dout, grads=grads, causal=True)
+
+
+def test_without_a_process_group():
+    x = torch.ones(1, 2, 1, 4)
+    with pytest.raises(RuntimeError, match="torchrun"):
+        ring_attention(x, x, x)
+
+
+def test_zigzag_pairs_chunks_from_both_ends():
+    shards = [shard(torch.arange(8), rank, 2, dim=0).tolist() for rank in range(2)]
+    assert shards == [[0, 1, 6, 7], [2, 3, 4, 5]]
+    with pytest.raises(ValueError, match="6 tokens do not divide into 4 chunks"):
+        shard(torch.ones(1, 6), 0, 2)
+
+
+@given(st.integers(1, 9), st.integers(0, 3), st.sampled_from(["zigzag", "contiguous"]))
+def test_unshard_undoes_shard(ranks, chunk, layout):
+    x = torch.randn(2, 2 * ranks * chunk, 3)
+    shards = [shard(x, rank, ranks, layout=layout) for rank in range(ranks)]
+    assert torch.equal(unshard(shards, layout=layout), x)
+
+
+def test_merge_with_rows_that_saw_no_keys():
+    q, k, v = torch.randn(3, 1, 6, 2, 4, dtype=torch.float64)
+    mask = torch.ones(6, 6, dtype=torch.bool)
+    mask[0], mask[1, :2], mask[2, 2:] = False, False, False
+
+    def over(keys):
+        return fa.reference_attention(
+            q, k[:, keys], v[:, keys], attn_mask=mask[:, keys], return_lse=True
+        )
+
+    out, lse = merge(*over(slice(2)), *over(slice(2, None)))
+    torch.testing.assert_close((out, lse), over(slice(None)))
+    assert (lse[..., 0] == -math.inf).all()

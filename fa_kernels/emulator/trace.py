@@ -101,6 +101,7 @@ class Trace:
     shared: tuple[Buffer, ...]  # The __shared__ variables; `address` is the offset.
     lines: tuple[Line, ...]
     opcodes: tuple[str, ...]  # Such as "ld.global.v4.f32".
+    operands: tuple[str, ...]  # Beside them, such as "{%f1, %f2, %f3, %f4}, [%rd2+16]".
     accesses: np.ndarray  # ACCESS
     steps: np.ndarray  # STEP
     events: np.ndarray  # EVENT

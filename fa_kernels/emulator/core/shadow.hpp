@@ -1,0 +1,64 @@
+// Shadow memory: who last wrote each location, and who has used it since.
+#pragma once
+
+#include "array.hpp"
+#include "isa.hpp"
+
+constexpr u32 kStampLines = 1 << 13;
+
+struct Stamp {
+  u32 time;  // 0 if there was no access.
+  u16 agent;
+  u16 tag;  // The source line and the Use.
+
+  static u16 make_tag(u32 line, Use use) { return (line < kStampLines ? line : 0) << 3 | u32(use); }
+  Use use() const { return Use(tag & 7); }
+  u32 line() const { return tag >> 3; }
+};
+
+struct Cell {
+  Stamp write;     // The last plain write. A tag without a time: only strong stores have written.
+  Stamp since[3];  // A sample of the accesses that may overlap one another; see races.cpp.
+};
+
+// Memory is tracked in chunks of 16 bytes, each divided as finely as its accesses have been.
+struct Page {
+  static constexpr u32 kBytes = 4096, kUntouched = 0xFF;
+  u8 level[kBytes / 16];  // A chunk's cells cover 1 << level bytes each.
+  Array<Cell> cells[5];   // By level.
+
+  Page() { forget(); }
+  void forget() { memset(level, kUntouched, sizeof level); }
+  Cell* chunk_cells(u32 chunk, u32 at) {
+    if (!cells[at].data) cells[at].extend(kBytes >> at);
+    return cells[at].data + (chunk << (4 - at));
+  }
+};
+
+struct Shadow {
+  struct EarlyRead {
+    u64 offset;
+    u32 bytes;
+    Stamp stamp;
+  };
+  Array<Page*> pages;
+  // Most tensors are only read. Until a region's first write, its first reads are merely listed.
+  Array<EarlyRead> early_reads;
+
+  Shadow() = default;
+  Shadow(Shadow&&) = default;
+  ~Shadow() {
+    for (Page* page : pages) delete page;
+  }
+  void cover(u64 bytes) { pages.assign_zeros(bytes / Page::kBytes + 2); }
+  Page& page_at(u64 offset) {
+    Page*& page = pages[offset / Page::kBytes];
+    if (!page) page = new Page;
+    return *page;
+  }
+  void forget() {
+    for (Page* page : pages) {
+      if (page) page->forget();
+    }
+  }
+};

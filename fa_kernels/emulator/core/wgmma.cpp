@@ -1,0 +1,157 @@
+// wgmma: four warps multiply together, from shared memory and asynchronously.
+#include "machine.hpp"
+
+namespace {
+
+// The sources, as the decoder orders them. A's descriptor or four registers follow, then D's.
+enum WgmmaSource : u32 { kDescriptorB, kScaleD, kScaleA, kScaleB, kTransposeA, kTransposeB, kA };
+
+// Reads an operand of `extent` rows (of M or N) by 32 bytes (of K) through its descriptor, into
+// matrix[row * row_stride + k * k_stride].
+void read_operand(Machine& m, u64 descriptor, bool transposed, Type type, u32 extent, u32* matrix,
+                  u32 row_stride, u32 k_stride, const Accessor& who) {
+  u32 start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
+  u32 stride = (descriptor >> 32 & 0x3FFF) << 4,
+      span = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0;
+  u32 phase = (descriptor >> 49 & 7) << 7, size = bits_of(type) / 8, per_chunk = 16 / size;
+  for (u32 chunk = 0; chunk < 2 * extent; ++chunk) {  // Of 16 bytes.
+    u32 row, k, offset;
+    if (transposed) {
+      u32 group = chunk / 16, abreast = span / 16;
+      row = 8 * group, k = chunk % 16;
+      offset =
+          span ? group % abreast * 16 + group / abreast * leading + k % 8 * span + k / 8 * stride
+               : group * stride + k % 8 * 16 + k / 8 * leading;
+    } else {
+      row = chunk / 2, k = chunk % 2 * per_chunk;
+      offset = row / 8 * stride +
+               (span ? row % 8 * span + chunk % 2 * 16 : row % 8 * 16 + chunk % 2 * leading);
+    }
+    u32 address = swizzled(start + offset - phase, span) + phase;
+    SharedPlace place = find_shared(m, address, 16, 0, Use::Read);
+    watch_shared(m, *place.block, place.offset, 16, who);
+    u32 *to = matrix + row * row_stride + k * k_stride, step = transposed ? row_stride : k_stride;
+    const u8* from = place.host();
+    if (size == 2) {
+      for (u32 i = 0; i < 8; ++i) to[i * step] = reinterpret_cast<const u16*>(from)[i];
+    } else {
+      for (u32 i = 0; i < per_chunk; ++i) {
+        to[i * step] = size == 4 ? reinterpret_cast<const u32*>(from)[i] : from[i];
+      }
+    }
+  }
+  count(m, Counter::SharedLoadBytes, 32 * extent);
+  count(m, Counter::SharedLoadWavefronts, extent / 4);
+}
+
+// A warp's 16 rows of A, laid out as for mma.sync.
+void read_registers(Machine& m, const Product& p, u32* rows) {
+  u32 bits = bits_of(p.a), per_register = 32 / bits;
+  for (u32 r = 0; r < 4; ++r) {
+    const u32* values = m.slot(m.src(kA + r));
+    for (u32 lane = 0; lane < 32; ++lane) {
+      u32* to = rows + (lane / 4 + r % 2 * 8) * p.k + (lane % 4 + r / 2 * 4) * per_register;
+      for (u32 i = 0; i < per_register; ++i) to[i] = values[lane] >> bits * i & low_bits(bits);
+    }
+  }
+}
+
+// Copies a warp's 16 rows of D from its registers, or to them.
+void move_accumulators(Machine& m, const Product& p, u32* rows, bool store) {
+  bool halves = p.c == Type::F16;
+  for (u32 pair = 0; pair < p.n / 4; ++pair) {
+    u32* first = m.slot(m.dst(halves ? pair : 2 * pair));
+    u32* second = halves ? nullptr : m.slot(m.dst(2 * pair + 1));
+    for (u32 lane = 0; lane < 32; ++lane) {
+      u32* at = rows + (lane / 4 + pair % 2 * 8) * p.n + pair / 2 * 8 + lane % 4 * 2;
+      if (halves && store) {
+        first[lane] = to_f16(bits_as<float>(at[0])) | to_f16(bits_as<float>(at[1])) << 16;
+      } else if (halves) {
+        at[0] = bits_as<u32>(from_f16(first[lane])),
+        at[1] = bits_as<u32>(from_f16(first[lane] >> 16));
+      } else if (store) {
+        first[lane] = at[0], second[lane] = at[1];
+      } else {
+        at[0] = first[lane], at[1] = second[lane];
+      }
+    }
+  }
+}
+
+void negate(u32* matrix, u32 size, Type type) {
+  for (u32 i = 0; i < size; ++i) matrix[i] ^= 1u << (bits_of(type) - 1);
+}
+
+void run_wgmma(Machine& m, Warp* warps) {
+  const Instr& in = *m.in;
+  u32 pc = m.pc(), time = tick(m);
+  Product p = {64,      8u * in.count,          256 / bits_of(in.from), in.from, Type(in.target),
+               in.type, in.has(Flag::SatFinite)};
+  bool a_in_registers = in.mode == Fn::Mov;
+  m.select(warps[0], pc);
+  auto value = [&](u32 source) { return m.get(m.src(source), 0); };
+  u64 descriptor_b = value(kDescriptorB);
+  m.scratch.clear();
+  for (u32 i = 0; i < 4; ++i) gather_clocks(m, warps[i], kAllLanes, m.scratch);
+  Accessor who = accessor_for(m, 0, Use::Read);
+  who.stamp.agent = m.layout.wgmma + warps->thread / 128, who.stamp.time = time;
+  who.clock = m.scratch.data, who.async_proxy = true;
+
+  alignas(32) u32 a[kMaxA], b[kMaxB], d[64 * 256];
+  read_operand(m, descriptor_b, value(kTransposeB) && p.k == 16, p.b, p.n, b, 1, p.n, who);
+  if (!a_in_registers) {
+    read_operand(m, value(kA), value(kTransposeA) && p.k == 16, p.a, 64, a, p.k, 1, who);
+  }
+  for (u32 i = 0; i < 4; ++i) {
+    m.select(warps[i], pc);
+    if (value(kDescriptorB) != descriptor_b) fail(m, "not uniform", 0);
+    if (a_in_registers) read_registers(m, p, a + 16 * i * p.k);
+    if (value(kScaleD)) {
+      move_accumulators(m, p, d + 16 * i * p.n, false);
+    } else {
+      memset(d + 16 * i * p.n, 0, 16 * p.n * sizeof(u32));
+    }
+  }
+  if (i32(value(kScaleA)) * i32(value(kScaleB)) < 0) negate(a, 64 * p.k, p.a);
+  multiply(p, a, b, d);
+  for (u32 i = 0; i < 4; ++i) {
+    Warp& w = warps[i];
+    m.select(w, pc);
+    move_accumulators(m, p, d + 16 * i * p.n, true);
+    if (!w.in_flight.size) w.in_flight.assign_zeros(m.slots);
+    for (u32 r = 0; r < in.dsts; ++r) w.in_flight[m.dst(r) & kSlotMask] = time;
+    w.wgmma.issued = time, w.wgmma.pc = pc;
+    observe_event(m, Event::Wgmma, (descriptor_b & 0x3FFF) << 4, p.n);
+    resume(w, kAllLanes);
+  }
+}
+
+}  // namespace
+
+void wgmma(Machine& m) {
+  Warp& w = *m.warp;
+  if (m.warps_per_block % 4 && (w.index | 3) >= m.warps_per_block) fail(m, "partial warpgroup", 0);
+  Warp* warps = &w - w.index % 4;
+  park(m, kAllLanes, Wait::Warpgroup, 0);
+  for (u32 i = 0; i < 4; ++i) {
+    if (!parked_on(warps[i], Wait::Warpgroup) || warps[i].pc[0] != m.pc()) return;
+  }
+  run_wgmma(m, warps);
+}
+
+// While a wgmma is in flight, only another wgmma may use its results. The compiler's own moves
+// between registers vanish in the assembler, so they merely pass the mark on.
+void check_in_flight(Machine& m) {
+  const Instr& in = *m.in;
+  Warp& w = *m.warp;
+  u32 newest = 0, sources = in.op == Op::Wgmma ? in.srcs - in.dsts : in.srcs;
+  for (u32 i = 0; i < sources; ++i) {
+    if (!(m.src(i) & kConstant)) newest = max(newest, w.in_flight[m.src(i) & kSlotMask]);
+  }
+  if (newest > w.wgmma.done && !in.has(Flag::Move)) {
+    bool committed = w.wgmma.commits.size && w.wgmma.commits.back() >= newest;
+    fail(m, "accumulator", first_lane(m.mask),
+         {{"other_pc", w.wgmma.pc}, {"committed", committed}});
+  }
+  for (u32 i = 0; i < in.dsts; ++i) w.in_flight[m.dst(i) & kSlotMask] = newest;
+}

@@ -1,0 +1,1 @@
+"""From PTX text to the tables that the core runs."""

@@ -81,13 +81,17 @@ def build(
 
 
 def _included(source: str) -> dict[str, str]:
-    """The header cells that `source` reaches. Editing any other one rebuilds nothing."""
+    """The header cells, and headers beside the notebook, that `source` reaches.
+
+    Editing any other one rebuilds nothing.
+    """
     found: dict[str, str] = {}
     pending = [source]
     while pending:
         for name in _INCLUDE.findall(pending.pop()):
-            if name in _headers and name not in found:
-                found[name] = _headers[name]
+            beside = Path(name).name == name and Path(name).is_file()
+            if (name in _headers or beside) and name not in found:
+                found[name] = _headers.get(name) or Path(name).read_text(encoding="utf-8")
                 pending.append(found[name])
     return found
 

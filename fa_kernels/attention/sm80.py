@@ -27,7 +27,7 @@ _customized: dict[str, _Macros] = dict.fromkeys(("forward", "backward", "decode"
 
 _EMULATED = 80
 _MERGE_THREADS, _MERGE_COLUMNS = 128, 32
-_MAX_SPLITS = 256
+_MAX_SPLITS, _LONGEST_SPLIT = 256, 4096
 
 
 @contextlib.contextmanager
@@ -247,21 +247,30 @@ def _group_parts(problem: Problem, key_tiles: int, processors: int) -> int:
 
 
 @functools.cache
-def _resident_blocks(module: jit.Module, tile: Tiles, device: torch.device) -> int:
-    occupancy = module.attention_decode.occupancy(32 * tile.warps, tile.shared_bytes)
-    return occupancy.blocks * jit.multiprocessors(device)
+def _blocks_per_sm(module: jit.Module, tile: Tiles) -> int:
+    return module.attention_decode.occupancy(32 * tile.warps, tile.shared_bytes).blocks
 
 
 def _count_splits(problem: Problem, module: jit.Module, tile: Tiles, row_tiles: int) -> int:
-    """As many splits as fill the GPU once, if each still gets a few tiles of keys."""
+    """Into how many pieces to cut the keys. Lengths are on the GPU, so this goes by capacity."""
     if problem.cu_seqlens_q is not None:
         return 1
     key_tiles = _tiles_in(problem.seqlen_k, tile.block_n)
     if problem.cache is not None and problem.cache.num_splits:
         return min(problem.cache.num_splits, key_tiles, _MAX_SPLITS)
+
+    # Four blocks an SM saturate the memory, and all of them should run at once.
+    processors = jit.multiprocessors(problem.q.device)
+    resident = _blocks_per_sm(module, tile) * processors
     blocks = problem.batch * problem.kv_heads * row_tiles
-    filling = _resident_blocks(module, tile, problem.q.device) // blocks
-    return max(1, min(filling, key_tiles // 2, _MAX_SPLITS))
+    splits = min(_tiles_in(4 * processors, blocks), resident // blocks, key_tiles // 2) or 1
+    if row_tiles == 1:
+        # One block reads slowly, so none may be left to finish a long piece alone: not that of a
+        # long sequence among short ones, nor the last of too few waves.
+        splits = max(splits, problem.seqlen_k // _LONGEST_SPLIT)
+        if blocks * splits > resident:
+            splits = max(splits, min(_tiles_in(4 * resident, blocks), key_tiles // 8))
+    return min(splits, _MAX_SPLITS)
 
 
 SM80 = MmaBackend(80)

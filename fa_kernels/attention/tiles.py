@@ -1,8 +1,9 @@
 """Chooses the tiles of the `mma.sync` kernels from a GPU's limits, and says why.
 
 Larger tiles reuse more of what they load, but shared memory and the accumulators' registers both
-grow with the tile and the head dim. So each kernel has a list of shapes for each head dim, fastest
-first as measured on an H100, and a GPU gets the first shape that its shared memory holds.
+grow with the tile and the head dim. So each kernel has a list of shapes for each head dim, and a
+GPU gets the first one that its shared memory holds. The plain kernels' lists start with the fastest
+shape measured on Hopper, and go on with what smaller memories leave room for.
 """
 
 from collections.abc import Mapping
@@ -22,11 +23,11 @@ class Forward(NamedTuple):
     block_n: int
     warps: int
     blocks_per_sm: int  # that must fit for this shape to be worth it; caps a thread's registers
-    stages: int = 1
+    stages: int = 2  # of K and V
     q_in_registers: int = 0
 
     def shared_bytes(self, head_dim: int) -> int:
-        """A tile each of Q, K and V."""
+        """A tile of Q, and one each of K and V for each stage."""
         return 2 * head_dim * (self.block_m + 2 * self.stages * self.block_n)
 
     def accumulators(self, head_dim: int) -> int:
@@ -45,7 +46,6 @@ class Backward(NamedTuple):
     score_warps_down: int  # the height of the grid of warps for S and dP,
     key_warps_down: int  # for dK and dV,
     query_warps_down: int  # and for dQ
-    kv_in_registers: int = 0
 
     def shared_bytes(self, head_dim: int) -> int:
         """K and V; Q, dO and two floats a query for each stage; dS, and P unless it stays put."""
@@ -62,37 +62,57 @@ class Backward(NamedTuple):
 Shape = Forward | Backward
 
 _FORWARD = {
-    32: [Forward(128, 128, 4, 2)],
-    64: [Forward(128, 128, 4, 2), Forward(128, 64, 4, 2)],
-    96: [Forward(128, 64, 4, 2), Forward(64, 32, 4, 2)],
-    128: [Forward(128, 64, 4, 2), Forward(128, 32, 4, 2), Forward(64, 32, 4, 2)],
-    192: [Forward(64, 64, 4, 2), Forward(128, 64, 8, 1), Forward(64, 32, 4, 1)],
+    32: [Forward(128, 64, 4, 3), Forward(128, 64, 4, 3, 1)],
+    64: [Forward(128, 64, 4, 2, 2, 1), Forward(128, 64, 4, 2, 1, 1)],
+    96: [Forward(128, 64, 4, 2), Forward(128, 32, 4, 2), Forward(64, 32, 4, 2, 1)],
+    128: [
+        Forward(128, 64, 4, 2),
+        Forward(128, 48, 4, 2),
+        Forward(128, 64, 8, 1, 2, 1),
+        Forward(64, 32, 4, 2, 1),
+    ],
+    192: [Forward(128, 64, 8, 1), Forward(128, 32, 8, 1), Forward(64, 32, 4, 1, 1)],
     256: [
-        Forward(64, 64, 4, 2),
         Forward(128, 64, 8, 1),
-        Forward(64, 64, 4, 1),
+        Forward(128, 32, 8, 1),
         Forward(64, 32, 4, 1),
+        Forward(64, 32, 4, 1, 1),
     ],
 }
 
-# Dropout and the score options need registers of their own, and decoding has few rows to begin
-# with, so here a warp takes 16 rows.
-_NARROW = {
-    head_dim: [Forward(64, 64, 4, 2), Forward(64, 32, 4, 2), Forward(64, 32, 4, 1)]
-    for head_dim in HEAD_DIMS
+# Dropout and the score options need registers of their own, so here a warp takes only 16 rows.
+_FORWARD_OPTIONS = {
+    width: [
+        Forward(64, 64, 4, 2),
+        Forward(64, 32, 4, 2),
+        Forward(64, 32, 4, 1),
+        Forward(64, 32, 4, 1, 1),
+    ]
+    for width in HEAD_DIMS
+}
+
+_DECODE = {
+    width: [Forward(64, 64, 4, 2, 1), Forward(64, 32, 4, 2, 1), Forward(64, 32, 4, 1, 1)]
+    for width in HEAD_DIMS
 }
 
 # Up to 16 rows, a block is a single warp, and the splits provide the parallelism.
-_FEW_ROWS = {head_dim: [Forward(16, 64 if head_dim <= 128 else 32, 1, 1)] for head_dim in HEAD_DIMS}
+_DECODE_FEW_ROWS = {
+    width: [Forward(16, 64 if width <= 128 else 32, 1, 1, 1)] for width in HEAD_DIMS
+}
 
 _BACKWARD = {
-    32: [Backward(64, 128, 8, 1, 2, 8, 8, 4)],
-    64: [Backward(64, 128, 8, 1, 2, 8, 8, 4), Backward(64, 64, 4, 1, 2, 4, 4, 2)],
-    96: [Backward(64, 128, 8, 1, 2, 8, 8, 4), Backward(64, 64, 4, 1, 1, 4, 4, 2)],
+    32: [Backward(64, 128, 4, 2, 2, 4, 4, 4), Backward(32, 128, 4, 2, 1, 4, 4, 2)],
+    64: [
+        Backward(48, 128, 4, 2, 2, 4, 4, 1),
+        Backward(32, 128, 4, 2, 1, 4, 4, 2),
+        Backward(32, 64, 4, 2, 1, 4, 4, 2),
+    ],
+    96: [Backward(64, 128, 8, 1, 2, 4, 4, 4), Backward(32, 64, 4, 1, 1, 2, 2, 2)],
     128: [
-        Backward(64, 128, 8, 1, 2, 8, 8, 2),
-        Backward(64, 64, 4, 1, 1, 4, 4, 2),
-        Backward(32, 64, 4, 1, 1, 4, 4, 1),
+        Backward(64, 128, 8, 1, 2, 4, 4, 2),
+        Backward(64, 64, 8, 1, 1, 4, 2, 2),
+        Backward(32, 64, 8, 1, 1, 4, 2, 2),
     ],
     192: [
         Backward(64, 64, 8, 1, 2, 4, 2, 2),
@@ -105,6 +125,11 @@ _BACKWARD = {
         Backward(32, 32, 4, 1, 1, 2, 1, 1),
         Backward(16, 32, 4, 1, 1, 2, 1, 1),
     ],
+}
+
+# Only the narrow heads have more than 32 scores a thread to give up.
+_BACKWARD_OPTIONS = _BACKWARD | {
+    width: [Backward(32, 128, 4, 2, 2, 4, 4, 2), *_BACKWARD[width][1:]] for width in (32, 64)
 }
 
 
@@ -130,18 +155,19 @@ def choose(
     width, limits = padded(head_dim), jit.limits(capability)
     shapes: Mapping[int, list[Forward]] | Mapping[int, list[Backward]]
     if phase == "backward":
-        shapes = _BACKWARD
+        shapes = _BACKWARD_OPTIONS if options else _BACKWARD
     elif phase == "decode":
-        shapes = _FEW_ROWS if few_rows else _NARROW
+        shapes = _DECODE_FEW_ROWS if few_rows else _DECODE
     else:
-        shapes = _NARROW if options else _FORWARD
+        shapes = _FORWARD_OPTIONS if options else _FORWARD
 
     def fitting(shape: Shape) -> int:
         return limits.shared_per_sm // (shape.shared_bytes(width) + limits.shared_reserved)
 
     def needs(shape: Shape) -> str:
         size = shape.shared_bytes(width) / KIB
-        return f"{shape.block_m}×{shape.block_n} takes {size:.4g} KiB of shared memory"
+        stages = "one stage" if shape.stages == 1 else "two stages"
+        return f"{shape.block_m}×{shape.block_n} in {stages} takes {size:.4g} KiB of shared memory"
 
     reasons = []
     for shape in shapes[width]:

@@ -24,15 +24,17 @@ FA_DEVICE void for_each_score(Positions<Rows, Cols> const&, Visit visit) {
 
 // region: softcap
 // Multiplies raw scores by the scale, and squeezes them into (-softcap, softcap) if that is set.
-template <class Scores, int Rows, int Cols>
+template <bool MayCap = true, class Scores, int Rows, int Cols>
 FA_DEVICE void scale_and_cap(Scores&& scores, Problem const& problem,
                              Positions<Rows, Cols> const& at) {
   float cap = problem.options.softcap;
-  if (cap > 0) {
+  if (MayCap && cap > 0) {
     float slope = __fdividef(problem.scale, cap);
     for_each_score(at, [&](int r, int c) { scores(r, c) = cap * fast_tanh(scores(r, c) * slope); });
   } else {
-    for_each_score(at, [&](int r, int c) { scores(r, c) *= problem.scale; });
+    // Rounded on its own, as in the LSE, so that a huge score minus its own LSE is exactly 0.
+    for_each_score(at,
+                   [&](int r, int c) { scores(r, c) = __fmul_rn(scores(r, c), problem.scale); });
   }
 }
 // endregion

@@ -58,7 +58,7 @@ FA_DEVICE void score_gradients(Scores& rSt, Scores& rdPt, const float2* statisti
 
   uint64_t dropped = 0;  // a bit for each score
   if constexpr (DROPOUT) {
-    static_assert(!DROPOUT || p.kRows * p.kCols <= 64);
+    static_assert(!DROPOUT || Scores::kRows * Scores::kCols <= 64);
     Dropout(problem, batch, head).for_each_dropped<2, 1>(at, [&](int r, int c) {
       dropped |= uint64_t(1) << (r * p.kCols + c);
       ds(r, c) = 0;
@@ -67,22 +67,22 @@ FA_DEVICE void score_gradients(Scores& rSt, Scores& rdPt, const float2* statisti
   float keep_scale = DROPOUT ? problem.options.keep_scale : 1;
   for_each_score(at, [&](int r, int c) { ds(r, c) = ds(r, c) * keep_scale - delta(r); });
 
+  scale_and_cap<SCORE_OPTIONS>(p, problem, at);
   if constexpr (SCORE_OPTIONS) {
-    scale_and_cap(p, problem, at);
-    if (problem.options.softcap > 0) {  // tanh' = 1 - tanh^2
+    if (problem.options.softcap > 0) {
       float inverse = __fdividef(1, problem.options.softcap);
-      for_each_score(at,
-                     [&](int r, int c) { ds(r, c) *= 1 - p(r, c) * inverse * p(r, c) * inverse; });
+      for_each_score(at, [&](int r, int c) {
+        float tanh = p(r, c) * inverse;
+        ds(r, c) *= 1 - tanh * tanh;
+      });
     }
     add_bias<Element>(p, problem.options, band, at);
-    for_each_score(at, [&](int r, int c) {
-      p(r, c) = at.query[r] < band.queries ? fast_exp2((p(r, c) - lse(r)) * kLog2e) : 0;
-    });
-  } else {
-    float scale = problem.scale * kLog2e;
-    for_each_score(at,
-                   [&](int r, int c) { p(r, c) = fast_exp2(p(r, c) * scale - lse(r) * kLog2e); });
   }
+  // Rows past the last query hold zeros and add nothing, unless a bias makes their P infinite.
+  for_each_score(at, [&](int r, int c) {
+    bool exists = !SCORE_OPTIONS || at.query[r] < band.queries;
+    p(r, c) = exists ? fast_exp2((p(r, c) - lse(r)) * kLog2e) : 0;
+  });
   if (is_partial(band, query, kM, key, kN)) apply_mask(p, band, at, 0);
 
   for_each_score(at, [&](int r, int c) {
@@ -110,16 +110,16 @@ FA_DEVICE void add_to_dq(QueryGradient& rdQ, Problem const& problem, Workspace c
 }
 // endregion
 
-template <class Gradient>
-FA_DEVICE void scale_by(Gradient& gradient, float factor) {
-  CUTE_UNROLL
-  for (int i = 0; i < Gradient::kRows * Gradient::kCols; ++i) {
-    gradient.rows()(i / Gradient::kCols, i % Gradient::kCols) *= factor;
-  }
-}
+struct QueryTile {
+  int head, m;
 
-// A block sums dK and dV over `schedule.heads`-th of the query heads, all of one key head; dk and
-// dv have `schedule.heads` heads.
+  FA_DEVICE QueryTile next(TileRange range) const {
+    return m + 1 < range.end ? QueryTile{head, m + 1} : QueryTile{head + 1, range.begin};
+  }
+};
+
+// The schedule's heads are those of dk and dv. Each sums an equal share of the query heads: a whole
+// group, or a part of one if that leaves too few blocks, in which case the host adds the parts.
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     attention_backward(const __grid_constant__ Problem problem, Schedule schedule,
                        Workspace workspace, View dout, View dk, View dv) {
@@ -139,21 +139,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     return local_tile(head_matrix<Element, kD>(view, batch, sequence.keys, head),
                       Shape<Int<kN>, Int<kD>>{}, make_coord(n, 0));
   };
-  auto query_tile = [&](View const& view, int head, int m) {  // (kM, kD)
-    return local_tile(head_matrix<Element, kD>(view, batch, sequence.queries, head),
-                      Shape<Int<kM>, Int<kD>>{}, make_coord(m, 0));
+  auto query_tile = [&](View const& view, QueryTile tile) {  // (kM, kD)
+    return local_tile(head_matrix<Element, kD>(view, batch, sequence.queries, tile.head),
+                      Shape<Int<kM>, Int<kD>>{}, make_coord(tile.m, 0));
   };
-  auto workspace_row = [&](int head, int m) {
-    return workspace.first_row(problem, sequence.queries, batch, head) + m * kM;
+  auto workspace_row = [&](QueryTile tile) {
+    return workspace.first_row(problem, sequence.queries, batch, tile.head) + tile.m * kM;
   };
-  auto load_queries = [&](int head, int m, int stage) {
-    int rows = band.queries - m * kM, pair = 2 * threadIdx.x;
-    tiles.load(query_tile(problem.q, head, m), sQ[stage], rows);
-    tiles.load(query_tile(dout, head, m), sdO[stage], rows);
-    if (pair < kM) {
-      tiles.load_chunk(
-          reinterpret_cast<Element*>(workspace.statistics + workspace_row(head, m) + pair),
-          reinterpret_cast<Element*>(shared->statistics[stage] + pair), pair < rows);
+  auto load_queries = [&](QueryTile tile, int stage) {
+    int rows = band.queries - tile.m * kM, row = 2 * threadIdx.x;
+    tiles.load(query_tile(problem.q, tile), sQ[stage], rows);
+    tiles.load(query_tile(dout, tile), sdO[stage], rows);
+    if (row < kM) {  // a chunk holds the statistics of two rows
+      tiles.load_chunk(workspace.statistics + workspace_row(tile) + row,
+                       shared->statistics[stage] + row, row < rows);
     }
   };
 
@@ -161,45 +160,37 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   // dq, so the additions to any address come from one thread, in one order.
 #pragma unroll 1
   for (int n = work.rank; n * kN < band.keys; n += schedule.tiles) {
-    // region: main_loop
+    // The block's steps are the query tiles that see these keys, for each of its heads in turn.
     TileRange range = query_tiles(band, n * kN, kN, kM);
-    int head = first_head, m = range.begin, stage = 0;
-    bool more = range.begin < range.end;
-    if (more) {
+    int steps = heads * (range.end - range.begin);
+    QueryTile now{first_head, range.begin};
+    if (steps > 0) {
       tiles.load(key_tile(problem.k, kv_head, n), sK, band.keys - n * kN);
       tiles.load(key_tile(problem.v, kv_head, n), sV, band.keys - n * kN);
-      load_queries(head, m, stage);
+      load_queries(now, 0);
     }
     KeyGradient rdK, rdV;  // (kN, kD)
-#if KV_IN_REGISTERS
-    await_loads();
-    auto rV = to_registers<Scores::Grid>(sV);
-#else
-    auto& rV = sV;
-#endif
-#if KV_IN_REGISTERS == 2
-    auto rK = to_registers<Scores::Grid>(sK);
-#else
-    auto& rK = sK;
-#endif
 
+    // region: main_loop
 #pragma unroll 1
-    while (more) {
-      int next_m = m + 1 < range.end ? m + 1 : range.begin, next_head = head + (m + 1 == range.end);
-      more = next_head < first_head + heads;
+    for (int step = 0; step < steps; ++step) {
+      int stage = step & (STAGES - 1);
+      QueryTile next = now.next(range);
       await_loads();
-      if (STAGES == 2 && more) load_queries(next_head, next_m, stage ^ 1);
+      if (STAGES == 2 && step + 1 < steps) load_queries(next, stage ^ 1);
 
+      // St = K Q^T and dPt = V dO^T, which become Pt and dSt
       Scores rSt, rdPt;  // (kN, kM)
       if (kScoreThreads == kThreads || threadIdx.x < kScoreThreads) {
-        multiply(rK, sQ[stage], rSt);
-        multiply(rV, sdO[stage], rdPt);
-        score_gradients(rSt, rdPt, shared->statistics[stage], problem, band, batch, head, m * kM,
-                        n * kN);
+        multiply(sK, sQ[stage], rSt);
+        multiply(sV, sdO[stage], rdPt);
+        score_gradients(rSt, rdPt, shared->statistics[stage], problem, band, batch, now.head,
+                        now.m * kM, n * kN);
         if (!kOwnKeys) rSt.write(sPt);
         rdPt.write(sdSt);
       }
 
+      // dV += Pt dO and dK += dSt Q
       if constexpr (kOwnKeys) {
         multiply(as_operand(rSt), transposed(sdO[stage]), rdV);
         multiply(as_operand(rdPt), transposed(sQ[stage]), rdK);
@@ -210,18 +201,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
         multiply(sdSt, transposed(sQ[stage]), rdK);
         if (STAGES == 1) __syncthreads();
       }
-      if (STAGES == 1 && more) load_queries(next_head, next_m, 0);
+      if (STAGES == 1 && step + 1 < steps) load_queries(next, 0);
 
+      // dQ += dS K, which sums over the keys of all warps
       QueryGradient rdQ;  // (kM, kD)
       multiply(transposed(sdSt), transposed(sK), rdQ);
-      add_to_dq(rdQ, problem, workspace, split, workspace_row(head, m), band.queries - m * kM);
-      head = next_head, m = next_m, stage ^= STAGES - 1;
+      add_to_dq(rdQ, problem, workspace, split, workspace_row(now), band.queries - now.m * kM);
+      now = next;
     }
     // endregion
 
     // As in forward, the results pass through shared memory to become 16-byte stores.
-    scale_by(rdK, problem.scale);
-    if (DROPOUT) scale_by(rdV, problem.options.keep_scale);
+    rdK.scale(problem.scale);
+    if (DROPOUT) rdV.scale(problem.options.keep_scale);
     __syncthreads();
     rdK.write(sK);
     rdV.write(sV);

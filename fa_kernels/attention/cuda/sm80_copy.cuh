@@ -39,12 +39,14 @@ struct alignas(128) SharedTile {
 
   Element values[Rows * Cols];
 
-  // The address of (row + down, column + across), for constant steps and `down` a multiple of 8.
-  // The swizzle repeats every 8 rows and in every panel, so most of a step is added after it and
-  // becomes a constant in the instruction, and a thread keeps only a few addresses in registers.
+  // The address of (row + down, column + across). The steps are constants: `down` a multiple of 8,
+  // and `across` with no bit in common with `column`. The swizzle repeats every 8 rows and in every
+  // panel, so a step is at most one XOR and a constant in the instruction, and a thread needs just
+  // one register for all its addresses in a tile.
   FA_DEVICE Element* at(unsigned row, unsigned column, int down, int across) {
-    return values + Swizzled{}(row, column + across % kPanel) +
-           Panels{}(down, across / kPanel * kPanel);
+    unsigned first = 2 * Swizzled{}(row, column);  // in bytes
+    char* address = reinterpret_cast<char*>(values) + (first ^ 2 * (across % kPanel));
+    return reinterpret_cast<Element*>(address) + Panels{}(down, across / kPanel * kPanel);
   }
 };
 // endregion
@@ -74,8 +76,8 @@ class TileCopy {
                           Shape<Int<kDown>, Int<kPanel>>>;
 
   FA_DEVICE explicit TileCopy(int head_dim)
-      : row_(Pass{}(threadIdx.x, 0u) % kDown),
-        column_(Pass{}(threadIdx.x, 0u) / kDown),
+      : row_(Pass{}(threadIdx.x % Threads, 0u) % kDown),
+        column_(Pass{}(threadIdx.x % Threads, 0u) / kDown),
         head_dim_(head_dim) {}
 
   // Starts loading the first `rows` rows of a tile. Everything else becomes zero: what lies in
@@ -87,44 +89,52 @@ class TileCopy {
 
   template <class Shared>
   FA_DEVICE void load(const Element* corner, int64_t row_stride, Shared& sTile, int rows) const {
-    const Element* first = corner + row_ * row_stride;
-    for_each_chunk([&](int down) { return first + down * row_stride; }, sTile, rows, load_chunk);
+    const Element* row = corner + row_ * row_stride + column_;
+    auto next_row = [&](int) {
+      asm("" : "+l"(row));  // or the compiler trades each addition for a 64-bit multiplication
+      const Element* current = row;
+      row += kDown * row_stride;
+      return current;
+    };
+    for_each_chunk(next_row, sTile, rows, load_chunk);
   }
 
   // As load(), for rows that no stride describes: address(row) is where a row starts.
   template <class Address, class Shared>
   FA_DEVICE void gather(Address address, Shared& sTile, int rows) const {
-    for_each_chunk([&](int down) { return address(row_ + down); }, sTile, rows, load_chunk);
+    for_each_chunk([&](int down) { return address(row_ + down) + column_; }, sTile, rows,
+                   load_chunk);
   }
 
   template <class Shared, class Global>
   FA_DEVICE void store(Shared& sTile, Global const& gTile, int rows) const {
-    for_each_chunk([&](int down) { return &gTile(row_ + down, 0); }, sTile, rows, store_chunk);
+    for_each_chunk([&](int down) { return &gTile(row_ + down, column_); }, sTile, rows,
+                   store_chunk);
   }
 
   // Starts copying 16 bytes to shared memory, or zeros if `valid` is false.
-  static FA_DEVICE void load_chunk(const Element* global, Element* shared, bool valid) {
+  static FA_DEVICE void load_chunk(const void* global, void* shared, bool valid) {
     if constexpr (ASYNC_COPY) {
-      copy(Tiled{}.with(valid), make_tensor(make_gmem_ptr(global), Layout<_8>{}),
-           make_tensor(make_smem_ptr(shared), Layout<_8>{}));
+      copy(Tiled{}.with(valid), make_tensor(make_gmem_ptr<Element>(global), Layout<_8>{}),
+           make_tensor(make_smem_ptr<Element>(shared), Layout<_8>{}));
     } else {
-      *reinterpret_cast<uint4*>(shared) =
-          valid ? __ldg(reinterpret_cast<const uint4*>(global)) : uint4{};
+      *static_cast<uint4*>(shared) = valid ? __ldg(static_cast<const uint4*>(global)) : uint4{};
     }
   }
   // endregion
 
  private:
-  static FA_DEVICE void store_chunk(Element* global, const Element* shared, bool valid) {
-    if (valid) *reinterpret_cast<uint4*>(global) = *reinterpret_cast<const uint4*>(shared);
+  static FA_DEVICE void store_chunk(void* global, const void* shared, bool valid) {
+    if (valid) *static_cast<uint4*>(global) = *static_cast<const uint4*>(shared);
   }
 
+  // address(down) is this thread's first chunk in the pass that starts at row `down`.
   template <class Address, class Shared, class Move>
   FA_DEVICE void for_each_chunk(Address address, Shared& sTile, int rows, Move move) const {
     static_assert(Shared::kRows % kDown == 0, "a tile must be whole passes of the block");
     CUTE_UNROLL
     for (int down = 0; down < Shared::kRows; down += kDown) {
-      auto* global = address(down) + column_;
+      auto* global = address(down);
       CUTE_UNROLL
       for (int across = 0; across < Cols; across += kPanel) {
         // A pass of fewer than 8 rows is shorter than the swizzle's period.

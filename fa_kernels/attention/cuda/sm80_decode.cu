@@ -1,5 +1,5 @@
-// Attention against a KV cache, for Turing and later. The loop is that of sm80_forward.cu, but with
-// few queries the time goes into reading the cache, which changes three things around it:
+// Attention against a KV cache, for Turing and later. The algorithm is that of sm80_forward.cu, but
+// with few queries the time goes into reading the cache, which changes three things around it:
 //
 // - The query heads that share a key head become rows of one tile, so the cache is read once.
 // - The keys are cut into splits, a block each, so that every SM has something to read.
@@ -99,6 +99,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     at.head[r] = head_of(Scores::coordinates().row(r));
   }
 
+  // K and V have one tile each, and take turns: either loads while the other is multiplied.
 #pragma unroll 1
   for (int n = range.begin; n < range.end; ++n) {
     await_loads();

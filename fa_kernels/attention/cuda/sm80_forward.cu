@@ -29,7 +29,7 @@ using Output = Accumulator<Warps, kM, kD>;
 
 struct SharedMemory {
   SharedTile<Element, kM, kD> q;
-  SharedTile<Element, kN, kD> k[STAGES], v[STAGES];
+  SharedTile<Element, kN, kD> k[STAGES], v[STAGES];  // 1 or 2 stages
 };
 // endregion
 
@@ -58,59 +58,63 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   Tensor gO = local_tile(mO, Shape<Int<kM>, Int<kD>>{}, make_coord(m, 0));  // (kM, kD)
 
   extern __shared__ SharedMemory shared[];
-  auto& [sQ, sK, sV] = *shared;
+  auto& sQ = shared->q;                   // (kM, kD)
+  auto &sK = shared->k, &sV = shared->v;  // STAGES of (kN, kD)
   TileCopy<Element, kD, kThreads> tiles(problem.head_dim);
   // endregion
 
-  // region: main_loop
+  // region: prologue
+  // With two stages, the next K and V arrive in one while the warps work on the other.
+  auto load_keys = [&](int n) {
+    tiles.load(gK(_, _, n), sK[n & (STAGES - 1)], band.keys - n * kN);
+    tiles.load(gV(_, _, n), sV[n & (STAGES - 1)], band.keys - n * kN);
+  };
   tiles.load(gQ, sQ, band.queries - m * kM);
-  if (range.begin < range.end) {
-    tiles.load(gK(_, _, range.begin), sK[0], band.keys - range.begin * kN);
-    if (STAGES == 2) tiles.load(gV(_, _, range.begin), sV[0], band.keys - range.begin * kN);
-  }
-#if Q_IN_REGISTERS
+  if (range.begin < range.end) load_keys(range.begin);
+#if Q_IN_REGISTERS  // if they have room; else Q is read from shared memory for every tile
   await_loads();
   auto rQ = to_registers<Warps>(sQ);
 #else
   auto& rQ = sQ;
 #endif
+
   Output rO;  // (kM, kD)
   Softmax<Output::kRows> softmax(SCORE_OPTIONS ? 1 : problem.scale);
+  // endregion
 
-  int stage = 0;
+  // region: main_loop
 #pragma unroll 1
   for (int n = range.begin; n < range.end; ++n) {
-    // S = Q K^T, while V arrives.
+    int stage = n & (STAGES - 1);
     await_loads();
-    if (STAGES == 1) {
-      tiles.load(gV(_, _, n), sV[0], band.keys - n * kN);
-    } else if (n + 1 < range.end) {
-      tiles.load(gK(_, _, n + 1), sK[stage ^ 1], band.keys - (n + 1) * kN);
-      tiles.load(gV(_, _, n + 1), sV[stage ^ 1], band.keys - (n + 1) * kN);
-    }
+    if (STAGES == 2 && n + 1 < range.end) load_keys(n + 1);
+
+    // S = Q K^T
     Scores rS;  // (kM, kN)
     multiply(rQ, sK[stage], rS);
 
-    // P = exp(S - reference), while the next K arrives.
-    if (STAGES == 1) {
-      await_loads();
-      if (n + 1 < range.end) tiles.load(gK(_, _, n + 1), sK[0], band.keys - (n + 1) * kN);
-    }
+    // Options, and the mask where the tile crosses an edge of the band
     auto at = positions_of(rS.coordinates(), batch, head, m * kM, n * kN);
     if constexpr (SCORE_OPTIONS) change_scores<Element>(rS.rows(), problem, band, at);
     if (is_partial(band, m * kM, kM, n * kN, kN)) apply_mask(rS.rows(), band, at);
+
+    // P = exp(S - reference), in place
     softmax.observe(rS.rows());
     softmax.rescale(rO.rows());
     softmax.exponentiate(rS.rows());
     if constexpr (DROPOUT) {
-      Dropout(problem, batch, head).for_each_dropped<1, 2>(at, [&](int r, int c) {
-        rS.rows()(r, c) = 0;
-      });
+      auto drop = [&](int r, int c) { rS.rows()(r, c) = 0; };
+      Dropout(problem, batch, head).for_each_dropped<1, 2>(at, drop);
     }
 
-    // O += P V.
+    // O += P V
     multiply(as_operand(rS), transposed(sV[stage]), rO);
-    stage ^= STAGES - 1;
+
+    // A single stage can be loaded only now, and the warps will wait for it.
+    if (STAGES == 1 && n + 1 < range.end) {
+      __syncthreads();
+      load_keys(n + 1);
+    }
   }
   // endregion
 

@@ -73,6 +73,11 @@ struct Accumulator {
   }
   // endregion
 
+  FA_DEVICE void scale(float factor) {
+    CUTE_UNROLL
+    for (int i = 0; i < kRows * kCols; ++i) rows()(i / kCols, i % kCols) *= factor;
+  }
+
   // Rounds the values to 16 bits and writes them to a tile in shared memory.
   FA_DEVICE void write(SharedTile<Element, Rows, Cols>& sTile) {
     auto where = coordinates();

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fa_kernels import distributed
+from fa_kernels import distributed, gemm
 from fa_kernels.attention import (
     check_accuracy,
     explain_attention,
@@ -35,6 +35,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "gemm",
     "occupancy",
     "profile",
     "reference_attention",

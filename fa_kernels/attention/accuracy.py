@@ -124,8 +124,8 @@ def _term_sizes(
     heads, kv_heads = q.shape[2], k.shape[2]
     q, k, v = (by_head(x.double(), heads) for x in (q, k, v))  # (B, H, S, D)
 
-    def norm(a: Tensor, b: Tensor) -> Tensor:
-        return (a.square() @ b.square()).sqrt()
+    def norm(a: Tensor, b: Tensor) -> Tensor:  # a subnormal in `a` errs as much as a normal does
+        return (a.clamp(min=torch.finfo(dtype).smallest_normal).square() @ b.square()).sqrt()
 
     def per_kv_head(x: Tensor) -> Tensor:
         groups = x.unflatten(1, (kv_heads, heads // max(kv_heads, 1)))

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from fa_kernels.attention.problem import Cache, Problem
 
+# Read once: calls that were recorded without the checks are replayed without them.
+ON_GPUS = os.environ.get("FA_KERNELS_CHECK", "0") not in ("", "0")
+
 
 def wanted(q: Tensor) -> bool:
     if not q.is_cuda:
         return q.is_cpu
-    enabled = os.environ.get("FA_KERNELS_CHECK", "0") not in ("", "0")
-    return enabled and not torch.cuda.is_current_stream_capturing()
+    return ON_GPUS and not torch.cuda.is_current_stream_capturing()
 
 
 def check(problem: Problem) -> None:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from fa_kernels.attention import checks, ops
 from fa_kernels.attention.call import NO_EXTRAS, Extras, Options
+from fa_kernels.jit.replay import replayable
 
 
+@replayable
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -63,6 +65,7 @@ def flash_attn_func(
     return _run(q, k, v, extras, options, return_attn_probs, precision)
 
 
+@replayable
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,

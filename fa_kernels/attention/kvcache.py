@@ -8,8 +8,10 @@ from torch import Tensor
 from fa_kernels.attention import bounds, checks, ops
 from fa_kernels.attention.call import Extras
 from fa_kernels.attention.flash import flash_options
+from fa_kernels.jit.replay import replayable
 
 
+@replayable
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fa_kernels.attention import dispatch
 from fa_kernels.attention.call import NO_EXTRAS, Extras, Options
 from fa_kernels.attention.problem import Cache
+from fa_kernels.jit.recording import mark_written
+from fa_kernels.jit.replay import is_watched, replayable
 
 # While `explain_attention` has set this, calls on meta tensors leave their arguments in it.
 recorded: ContextVar[list[tuple[Any, ...]] | None] = ContextVar("recorded", default=None)
@@ -26,9 +29,9 @@ def attention(
     if _is_observed(q, k, v):
         return _forward_op(q, k, v, *extras, *options)
     mask = extras.mask
-    if needs_gradient(q, k, v, mask):
+    if needs_gradient(q, k, v, mask) or forward_ad._current_level >= 0:  # where a tangent raises
         return _Attention.apply(q, k, v, mask, extras, options)
-    return dispatch.forward(q, k, v, extras, options)
+    return _run_forward(options, q, k, v, *_spread(extras))
 
 
 def decode(
@@ -45,7 +48,7 @@ def decode(
         return op(q, k, v, *extras, *options, *cache)
     results = dispatch.forward(q, k, v, extras, options, Cache(*cache))
     if new_k is not None:
-        torch.autograd.graph.increment_version((k, v))
+        mark_written(k, v)
     return results
 
 
@@ -80,20 +83,44 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def _is_observed(a: Tensor, b: Tensor, c: Tensor) -> bool:
     """Whether something traces, transforms or fakes this call."""
     return (
-        torch.compiler.is_compiling()
+        is_watched()
         or not (type(a) in _PLAIN and type(b) in _PLAIN and type(c) in _PLAIN)
         or a.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
     )
+
+
+# The way into `dispatch`, with every tensor an argument of its own, as `replayable` needs.
+
+
+def _spread(extras: Extras) -> tuple[Tensor | None, ...]:
+    return () if extras is NO_EXTRAS else extras
+
+
+@replayable
+def _run_forward(
+    options: Options, q: Tensor, k: Tensor, v: Tensor, *extras: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return dispatch.forward(q, k, v, Extras(*extras) if extras else NO_EXTRAS, options)
+
+
+@replayable
+def _run_backward(options: Options, mask_gradient: bool, *tensors: Any) -> list[Tensor]:
+    dout, out, lse, q, k, v, *rest = tensors
+    extras = Extras(*rest) if rest else NO_EXTRAS
+    return dispatch.backward(dout, out, lse, q, k, v, extras, options, mask_gradient)
+
+
+def _for_backward(options: Options) -> Options:
+    if torch.are_deterministic_algorithms_enabled():
+        return options._replace(deterministic=True)
+    return options
 
 
 # Autograd. The eager function and the operator share both halves.
 
 
 def _save(ctx: Any, results: Any, inputs: Any, extras: Extras, options: Options) -> None:
-    ctx.save_for_backward(*results, *inputs, *(() if extras is NO_EXTRAS else extras))
+    ctx.save_for_backward(*results, *inputs, *_spread(extras))
     ctx.mark_non_differentiable(results[1])
     ctx.set_materialize_grads(False)
     ctx.options = options
@@ -103,14 +130,12 @@ def _gradients(ctx: Any, dout: Tensor | None, total: int) -> tuple[Tensor | None
     """The gradients of q, k, v and the mask, then None for the rest of `total` inputs."""
     if dout is None:
         return (None,) * total
-    out, lse, q, k, v, *rest = ctx.saved_tensors
-    extras = Extras(*rest) if rest else NO_EXTRAS
-    mask_gradient = ctx.needs_input_grad[3]
+    saved, mask_gradient = ctx.saved_tensors, ctx.needs_input_grad[3]
     # Under create_graph=True the operator makes a second derivative an error instead of zero.
-    if torch.is_grad_enabled() or _is_observed(dout, q, k):
-        grads = _backward_op(dout, out, lse, q, k, v, *extras, *ctx.options, mask_gradient)
+    if torch.is_grad_enabled() or _is_observed(dout, *saved[2:4]):
+        grads = _backward_op(dout, *saved[:5], *Extras(*saved[5:]), *ctx.options, mask_gradient)
     else:
-        grads = dispatch.backward(dout, out, lse, q, k, v, extras, ctx.options, mask_gradient)
+        grads = _run_backward(_for_backward(ctx.options), mask_gradient, dout, *saved)
     return *grads, *(None,) * (total - len(grads))
 
 
@@ -125,7 +150,7 @@ class _Attention(torch.autograd.Function):
         extras: Extras,
         options: Options,
     ) -> tuple[Tensor, Tensor]:
-        results = dispatch.forward(q, k, v, extras, options)
+        results = _run_forward(options, q, k, v, *_spread(extras))
         _save(ctx, results, (q, k, v), extras, options)
         return results
 
@@ -172,7 +197,10 @@ def _cache(arguments: tuple[Any, ...]) -> Cache | None:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return dispatch.forward(q, k, v, *_gather(rest), _cache(rest))
+    extras, options = _gather(rest)
+    if (cache := _cache(rest)) is not None:
+        return dispatch.forward(q, k, v, extras, options, cache)
+    return _run_forward(options, q, k, v, *extras)
 
 
 def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -183,8 +211,8 @@ def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, 
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
-    dout, out, lse, q, k, v = arguments[:6]
-    return dispatch.backward(dout, out, lse, q, k, v, *_gather(arguments[6:]), arguments[-1])
+    extras, options = _gather(arguments[6:])
+    return _run_backward(_for_backward(options), arguments[-1], *arguments[:6], *extras)
 
 
 def _backward_fake(*arguments: Any) -> list[Tensor]:

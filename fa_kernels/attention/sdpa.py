@@ -8,8 +8,10 @@ from torch import Tensor
 from fa_kernels.attention import checks, ops
 from fa_kernels.attention.call import NO_EXTRAS, Extras, Options
 from fa_kernels.attention.problem import MAX_HEAD_DIM
+from fa_kernels.jit.replay import replayable
 
 
+@replayable
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

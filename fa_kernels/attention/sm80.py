@@ -21,6 +21,7 @@ from fa_kernels.attention.arguments import (
     view,
 )
 from fa_kernels.attention.problem import Phase, Problem, Tiles
+from fa_kernels.jit import replay
 
 _Macros = tuple[tuple[str, object], ...]
 _customized: dict[str, _Macros] = dict.fromkeys(("forward", "backward", "decode"), ())
@@ -43,10 +44,12 @@ def customized(phase: Phase | None = None, **macros: object) -> Iterator[None]:
     before = dict(_customized)
     for name in before if phase is None else (phase,):
         _customized[name] = tuple((dict(before[name]) | macros).items())
+    replay.forget()
     try:
         yield
     finally:
         _customized.update(before)
+        replay.forget()
 
 
 class Variant(NamedTuple):

@@ -97,7 +97,9 @@ class Function:
         self._arguments = ctypes.addressof(self._pointers) if addresses else 0
         self._lock = threading.Lock()
 
-    def launch(self, grid: Dim3, block: Dim3, shared_bytes: int, parameters: bytes) -> None:
+    def launch(
+        self, grid: Dim3, block: Dim3, shared_bytes: int, parameters: bytes | bytearray
+    ) -> None:
         """Queue the kernel on torch's current stream of its device."""
         if not self._prints and int(cuda.cuCtxGetCurrent()[1]) == self._context:
             self._queue(grid, block, shared_bytes, parameters)
@@ -110,7 +112,9 @@ class Function:
                 self._queue(grid, block, shared_bytes, parameters)
                 _check(cuda.cuCtxSynchronize())
 
-    def _queue(self, grid: Dim3, block: Dim3, shared_bytes: int, parameters: bytes) -> None:
+    def _queue(
+        self, grid: Dim3, block: Dim3, shared_bytes: int, parameters: bytes | bytearray
+    ) -> None:
         stream = _stream(torch._C._cuda_getCurrentRawStream(self._index))
         with self._lock:
             self._bytes.raw = parameters

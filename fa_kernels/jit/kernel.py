@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fa_kernels.jit import devices, driver, emulated, resources
+from fa_kernels.jit import devices, driver, emulated, recording, resources
 from fa_kernels.jit.architectures import Limits, Occupancy, limits_of, occupancy
 from fa_kernels.jit.arguments import Packer
 from fa_kernels.jit.driver import Dim3
@@ -80,6 +80,10 @@ class Kernel:
 
         function = self._functions.get(index) or self._load(device)
         self._check_block(block, shared_bytes, devices.gpu_capability(index))
+        if recording.current.recording is not None:
+            recording.current.recording.launch(
+                function, (grid, block, shared_bytes), packer, values
+            )
         for slot in packer.pointers:
             tensor = values[slot]
             values[slot] = 0 if tensor is None else tensor.data_ptr()

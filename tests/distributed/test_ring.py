@@ -17,21 +17,32 @@ import fa_kernels as fa
 from fa_kernels.distributed import merge, ring_attention, shard, unshard
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_under_torchrun(ranks):
+def torchrun(script, ranks):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     result = subprocess.run(
-        [*torchrun, *address, Path(__file__).with_name("ranks.py")],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        [*command, "--master-addr=127.0.0.1", f"--master-port={port}", script],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=900,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("passed") == ranks
+    return result.stdout
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_under_torchrun(ranks):
+    assert torchrun(Path(__file__).with_name("ranks.py"), ranks).count("passed") == ranks
+
+
+@pytest.mark.full
+def test_the_example_in_the_manual(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text()
+    example = manual.split("```python\n")[1].split("```")[0]
+    (tmp_path / "ring.py").write_text(example + "print(tuple(k.grad.shape))\n")
+    assert torchrun(tmp_path / "ring.py", 2).count("(1, 64, 2, 64)") == 2
 
 
 @pytest.mark.gpu

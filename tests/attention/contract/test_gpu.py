@@ -5,6 +5,8 @@ import torch
 from filelock import FileLock
 
 import fa_kernels as fa
+from fa_kernels.attention import dispatch
+from fa_kernels.jit import replay
 from tests.attention.contract.targets import Target, every_kernel, general_kernels, leaves
 
 pytestmark = pytest.mark.gpu
@@ -226,6 +228,68 @@ def test_memory_grows_linearly(target):
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(32_768) <= 4.4 * peak(8192)
+
+
+def recurring_calls(target):
+    """Functions of (q, k, v, dout), each (2, 150, 4, 64), that return tuples of results."""
+    cu, lengths = target.ints([2, 30, 140]), target.ints([7, 140])
+    named = {"causal": True, "kernel": target.kernel}
+
+    def flash(q, k, v):
+        return fa.flash_attn_func(q, k, v, **named)
+
+    def packed(q, k, v):
+        return fa.flash_attn_varlen_func(q[0], k[0], v[0], cu, cu, 110, 110, **named)[None]
+
+    def sdpa(*inputs):
+        heads_first = (x.transpose(1, 2) for x in inputs)
+        return fa.scaled_dot_product_attention(*heads_first, kernel=target.kernel)
+
+    def decode(q, k, v, new):
+        out = fa.flash_attn_with_kvcache(
+            q[:, :1], k, v, *new[:, :2].split(1, 1), None, None, lengths
+        )
+        assert k._version
+        return out, k, v
+
+    return {
+        "forward": lambda *x: (flash(*x[:3]), packed(*x[:3]), sdpa(*x[:3])),
+        "backward": lambda *x: forward_and_backward(flash, x),
+        "packed backward": lambda *x: forward_and_backward(packed, (*x[:3], x[3][:1])),
+        "decode": decode,
+    }
+
+
+@every_kernel
+@pytest.mark.parametrize("kind", ["forward", "backward", "packed backward", "decode"])
+def test_a_replayed_call_equals_a_first_one(target, kind, monkeypatch):
+    call = recurring_calls(target)[kind]
+    tensors = normal(target, 4, 2, 150, 4, 64)
+    replay.forget()
+    expected = call(*(x.clone() for x in tensors))
+    for _ in range(3):  # recorded on one tensor in every role, and replayed on four
+        call(*[normal(target, 2, 150, 4, 64)] * 4)
+    monkeypatch.setattr(dispatch, "forward", None)
+    torch.testing.assert_close(call(*(x.clone() for x in tensors)), expected, atol=2e-3, rtol=2e-3)
+
+
+@every_kernel
+def test_a_recurring_call_notices_what_changed(target):
+    q, k, v = target.qkv(70, 70)
+    misaligned = q.new_empty(q.numel() + 1)[1:].view_as(q).copy_(q)
+    for inputs, options in [
+        ((q, k, v), {}),
+        ((misaligned, k, v), {}),
+        ((q, k.transpose(1, 2).contiguous().transpose(1, 2), v), {}),
+        ((q, k, v), {"softmax_scale": 0.3}),
+        ((q, k, v), {"softmax_scale": -0.3}),
+        ((q, k[:, :50], v[:, :50]), {}),
+    ]:
+        for _ in range(5):
+            target.flash(*inputs, **options)
+            out = fa.flash_attn_func(*inputs, kernel=target.kernel, **options)
+            fa.check_accuracy(out, *inputs, **options)
+            v.normal_()
 
 
 def test_a_tensor_left_on_the_host_is_refused():

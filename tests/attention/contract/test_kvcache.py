@@ -158,7 +158,7 @@ def test_filling_the_last_slot(target):
 
 @general_kernels
 def test_appending_to_a_full_cache_is_refused(target, monkeypatch):
-    monkeypatch.setenv("FA_KERNELS_CHECK", "1")
+    monkeypatch.setattr(bounds, "ON_GPUS", True)
     q, k, v = target.qkv(2, 8, batch=2)
     before = k.clone(), v.clone()
     for lengths in (7, target.ints([0, 7]), target.ints([2**31 - 1, 0])):

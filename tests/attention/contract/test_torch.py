@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fa_kernels as fa
+from fa_kernels.attention import dispatch
 from tests.attention.contract.targets import FP32, SM80, Target, leaves, on
 
 HALF = Target(None)
@@ -223,6 +225,23 @@ def test_a_second_derivative_is_an_error():
     (dq,) = torch.autograd.grad(fa.flash_attn_func(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         (dq.square().sum() + q.sum()).backward()
+
+
+def test_a_tangent_is_an_error():
+    q, k, v = FP32.qkv(4, 4)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        fa.flash_attn_func(forward_ad.make_dual(q, k), k, v)
+
+
+def test_torchs_switch_makes_backward_deterministic(monkeypatch):
+    asked = []
+    monkeypatch.setattr(dispatch.TILED, "backward", lambda p, *_: asked.append(p.deterministic))
+    q, k, v = leaves(*FP32.qkv(5, 3))
+    out = fa.flash_attn_func(q, k, v).sum()
+    out.backward(retain_graph=True)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    out.backward()
+    assert asked == [False, True]
 
 
 def test_inference_mode_and_meta_tensors():

@@ -124,7 +124,11 @@ class Scene:
             facts = json.loads(suspicion)
         what = facts["what"]
         if what == "work limit":
-            return limits.too_much_work(facts["milliseconds"] / 1000, started=True)
+            note = ". The first blocks, which gave the estimate, have run"
+            if not facts["finished"]:
+                line = self.kernel.line_of(facts["pc"])
+                note = f". Or is this an endless loop? The first block is still\n  at {line}"
+            return limits.too_much_work(facts["milliseconds"] / 1000, note)
         explain = self._simple if what in _SIMPLE else getattr(self, "_" + re.sub(r"\W", "_", what))
         kind, message = explain(facts)
         if "pc" in facts and what not in ("race", "missing fence"):
@@ -182,7 +186,8 @@ class Scene:
             address = (address + (1 << 31)) % (1 << 32) - (1 << 31)
         buffer = _nearest(self.shared if space == Space.Shared else self.buffers, address)
         suffix = f"{Space.names[space].lower()} address {address % (1 << 64):#x}"
-        if buffer is None or abs(address - buffer.address) > buffer.nbytes + (1 << 38):
+        reach = 1 << 38 if address >= isa.TENSORS // 2 else 1 << 32
+        if buffer is None or abs(address - buffer.address) > buffer.nbytes + reach:
             return suffix + (
                 ", through a null pointer"
                 if space == Space.Global and 0 <= address < 1 << 32
@@ -265,6 +270,9 @@ class Scene:
         uses = ("read" if facts[use] <= Use.StrongRead else "write" for use in ("other_use", "use"))
         if self._other_block(facts) != facts["block"] and facts["space"] == Space.Global:
             cure = "Blocks run in any order: give each its own elements, or use atomics."
+        elif facts["agent"] == Agent.Tma:
+            cure = "Either that came before the wait for this load, or the load came before the "
+            cure += "buffer was released."
         elif facts["other_thread"] // 32 == facts["thread"] // 32 and facts["agent"] <= Agent.Warp:
             cure = "Lanes of one warp need a barrier too: __syncwarp() or __syncthreads()."
         else:
@@ -272,7 +280,7 @@ class Scene:
                 "Nothing orders the two: a barrier such as __syncthreads() is missing between them."
             )
         uses_text = "-".join(uses)
-        if uses_text == "write-write":
+        if uses_text == "write-write" and cure.startswith(("Lanes", "Nothing")):
             cure += " Or are the two meant to write different elements?"
         return "race", f"{uses_text} conflict on {location}{sides}\n{cure}"
 

@@ -18,14 +18,13 @@ def seconds() -> int:
     return _setting(SECONDS, 120)
 
 
-def too_much_work(estimate: float, started: bool) -> KernelFault:
+def too_much_work(estimate: float, note: str = "") -> KernelFault:
     """The error for a launch that would take about `estimate` seconds."""
     amount, unit = (estimate / 60, "minutes") if estimate >= 120 else (estimate, "seconds")
     return KernelFault(
         f"work limit: the emulator would need about {float(f'{amount:.2g}'):,.0f} {unit} for this "
         f"launch, and its limit is {seconds()} seconds. Use smaller inputs or a GPU, or raise the "
-        f"limit with the environment variable {SECONDS}"
-        + (". The first blocks, which gave the estimate, have run" if started else ""),
+        f"limit with the environment variable {SECONDS}{note}",
         "work limit",
     )
 

@@ -81,7 +81,9 @@ class Program:
         counters = np.zeros((len(kernel.lines) if profile else 0, len(COUNTERS)), np.uint64)
         arrays = {
             "regions": _regions(visible + hidden),
-            "shared": np.array([(b.address, b.nbytes, 0, 0) for b in shared], np.uint64),
+            "shared": np.array(
+                [(b.address, b.nbytes, 0, b.name[0] == "%") for b in shared], np.uint64
+            ),
             "params": arguments,
             **{name: getattr(kernel, name) for name in _KERNEL_ARRAYS},
         }
@@ -191,7 +193,7 @@ def _check_launch(
         raise ValueError(f"the parameters take {kernel.parameter_bytes} bytes, not {len(params)}")
     least = math.prod(grid) * -(-math.prod(block) // 32) * (200 + kernel.least_cost) / 1e9
     if least > limits.seconds():
-        raise limits.too_much_work(least, started=False)
+        raise limits.too_much_work(least)
 
 
 def _regions(buffers: Sequence[Buffer]) -> np.ndarray:

@@ -30,7 +30,7 @@ void check_exits(Machine& m, Block& block, const Barrier& barrier) {
     const Warp& w = block.warps[i];
     for (u32 lane : Lanes{w.present & ~w.live}) {
       u32 store = w.last_store[lane];
-      if (store == ~0u || !m.code[store].has(Flag::Located)) continue;
+      if (store == ~0u) continue;
       u64 pair = u64(barrier.pc) << 32 | store;
       bool cleared = false;
       for (u64 known : m.lawful_exits) cleared |= known == pair;
@@ -48,7 +48,8 @@ void check_exits(Machine& m, Block& block, const Barrier& barrier) {
 void open_barrier(Machine& m, Block& block, u32 id) {
   Barrier& barrier = block.barriers[id];
   if (!barrier.expected && block.some_exited) {
-    if (m.code[barrier.pc].has(Flag::Aligned)) check_exits(m, block, barrier);
+    bool checked = m.code[barrier.pc].has(Flag::Aligned) && !m.uses(Feature::MergedReturns);
+    if (checked) check_exits(m, block, barrier);
     join(m, barrier.times, block.exited);
   }
   Warp& running = *m.warp;
@@ -72,6 +73,7 @@ void open_barrier(Machine& m, Block& block, u32 id) {
     barrier.waiting[i] &= ~lanes;
   }
   m.select(running, pc);
+  if (!barrier.expected) m.current->next_warp = block.warps->thread / 32;
   barrier.arrived = barrier.voters = barrier.votes = 0;
   u32 early = 0;  // Lanes of a further warp that belong to the barrier's next use.
   for (u32 i = 0; i < m.warps_per_block; ++i) early |= barrier.arriving[i];
@@ -100,6 +102,7 @@ void settle_cluster_barrier(Machine& m) {
   for (const Block& block : cluster.blocks) join(m, cluster.arrivals, block.exited);
   join(m, cluster.passed, cluster.arrivals);
   cluster.arrivals.clear();
+  cluster.next_warp = 0;
   for (Warp& w : cluster.warps) {
     w.cluster_passed = w.cluster_arrived, w.cluster_arrived = 0;
     w.parked &= ~parked_on(w, Wait::Cluster);

@@ -186,7 +186,9 @@ void run_group(Machine& m, Warp& w, u32 group, u32 pc, u32 stop) {
 }  // namespace
 
 void run_warp(Machine& m, Warp& w) {
-  for (u32 ready; (ready = w.ready()) && m.work < m.slice_end;) {
+  // After a barrier of the whole block, its first warp has the next turn.
+  auto has_turn = [&] { return m.current->next_warp == w.thread / 32 && m.work < m.slice_end; };
+  for (u32 ready; (ready = w.ready()) && has_turn();) {
     auto lowest = [&](u32 lanes) {
       u32 pc = ~0u;
       for (u32 lane = 0; lane < 32; ++lane) pc = min(pc, w.pc[lane] | ((lanes >> lane & 1) - 1));

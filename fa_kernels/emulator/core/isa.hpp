@@ -196,7 +196,6 @@ enum class Space : u8 { Global, Shared, Local, Generic };
 enum class Flag : u8 {
   Guarded,    // The last operand is a guard predicate.
   Synthetic,  // Added by the decoder; not counted.
-  Located,    // The compiler gave it a source line: it was not merged from several.
   Move,       // Only copies registers.
   Packed,     // Two values in a register; for cvt, in the result.
   PackedSource,
@@ -263,7 +262,15 @@ enum class Special : u8 {
 };
 
 // What a kernel contains, so that the race detector keeps only the state that it needs.
-enum class Feature : u8 { Barriers, Copies, BulkCopies, AsyncProxy, MBarriers, SharedFlags };
+enum class Feature : u8 {
+  Barriers,
+  Copies,
+  BulkCopies,
+  AsyncProxy,
+  MBarriers,
+  SharedFlags,    // It has a fence, or spins on a volatile value.
+  MergedReturns,  // The code before an early return may have been merged with the kernel's end.
+};
 
 // An operand is a slot of 32 lanes of 32 bits, in the warp's registers or among the constants.
 // A 64-bit value takes two slots. Bits above a narrow value's width mean nothing.
@@ -307,7 +314,9 @@ struct Function {
 struct Region {
   u64 address, bytes;
   u8* host;
-  u64 constant;  // Parameters and constant memory: read-only, and not counted as global traffic.
+  // The driver's: parameters and constants, which are read-only and not global traffic; or the
+  // reserved part of shared memory, which may be read before it is written.
+  u64 constant;
 };
 
 struct Launch {

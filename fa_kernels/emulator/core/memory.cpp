@@ -103,9 +103,28 @@ inline Accessor lane_accessor(Machine& m, const Request& r, u32 lane, Use use, c
 }
 
 // In a broadcast, the first two readers stand for the rest.
-inline bool repeats_read(const Request& r, u32 mask, u32 lane) {
-  return lane >= 2 && r.address[lane] == r.address[lane - 1] &&
-         r.address[lane] == r.address[lane - 2] && (mask >> (lane - 2) & 3) == 3 && is_read(r.use);
+u32 lanes_to_watch(const Request& r, u32 mask) {
+  if (!is_read(r.use)) return mask;
+  alignas(32) u64 before[33] = {};
+  memcpy(before + 1, r.address, sizeof r.address);
+  u32 repeats =
+      mask & mask << 1 & lanes_where([&](u32 lane) { return r.address[lane] == before[lane]; });
+  return mask & ~(repeats & repeats << 1);
+}
+
+bool all_inside(const Request& r, u32 mask, u64 start, u64 bytes) {
+  u64 last = bytes - r.width;
+  return !(mask & lanes_where([&](u32 lane) { return r.address[lane] - start > last; }));
+}
+
+// Loads from host address `shift + address`.
+void load_lanes(Request& r, u32 mask, u64 shift) {
+  auto from = [&](u32 lane) { return reinterpret_cast<const u8*>(shift + r.address[lane]); };
+  if (r.width == 4) {
+    for (u32 lane : Lanes{mask}) memcpy(r.data[lane], from(lane), 4);
+  } else {
+    for (u32 lane : Lanes{mask}) copy_lane(r.data[lane], from(lane), r.width);
+  }
 }
 
 void access_shared(Machine& m, Request& r, u32 mask) {
@@ -114,14 +133,23 @@ void access_shared(Machine& m, Request& r, u32 mask) {
   if (m.in->has(Flag::Volatile) && !m.uses(Feature::SharedFlags)) {
     use = is_read(use) ? Use::Read : Use::Write;
   }
-  Region known = {};
+  u32 first = first_lane(mask), watched = lanes_to_watch(r, mask);
+  u64 address = r.address[first];
+  SharedPlace start = find_shared(m, address, r.width, first, use);
+  Region known = m.shared[m.last_shared];
+  u64 window = address - start.offset;
+  if (use == Use::Read && start.offset == u32(address) &&
+      all_inside(r, mask, window + known.address, known.bytes)) {
+    load_lanes(r, mask, reinterpret_cast<u64>(start.block->shared.data) - window);
+    mask = watched = watch_plain_reads(m, r, watched);
+  }
   for (u32 lane : Lanes{mask}) {
     SharedPlace place = {m.warp->block, u32(r.address[lane])};
     if (!contains(known, place.offset, r.width)) {
       place = find_shared(m, place.offset, r.width, lane, use);
       known = m.shared[m.last_shared];
     }
-    if (!repeats_read(r, mask, lane)) {
+    if (watched >> lane & 1) {
       watch_shared(m, *place.block, place.offset, r.width,
                    lane_accessor(m, r, lane, use, place.host()));
     }
@@ -133,25 +161,19 @@ void access_shared(Machine& m, Request& r, u32 mask) {
 bool access_regions(Machine& m, Request& r, u32 mask) {
   u32 first = first_lane(mask);
   const Region* region = &find_region(m, r.address[first], r.width, first, r.use);
-  if (is_read(r.use) && !is_watched(m, *region)) {
-    // The common case: a load from one input, with nothing to record.
-    const Region known = *region;
-    const u32 width = r.width;
-    u64 last = known.bytes - width;
-    u32 outside = lanes_where([&](u32 lane) { return r.address[lane] - known.address > last; });
-    if (!(outside & mask)) {
-      for (u32 lane : Lanes{mask}) {
-        copy_lane(r.data[lane], known.host + (r.address[lane] - known.address), width);
-      }
-      return !known.constant;
-    }
+  // The common case: a load from one input, with nothing to record.
+  if (is_read(r.use) && !is_watched(m, *region) &&
+      all_inside(r, mask, region->address, region->bytes)) {
+    load_lanes(r, mask, reinterpret_cast<u64>(region->host) - region->address);
+    return !region->constant;
   }
+  u32 watched = lanes_to_watch(r, mask);
   for (u32 lane : Lanes{mask}) {
     u64 address = r.address[lane];
     if (!contains(*region, address, r.width))
       region = &find_region(m, address, r.width, lane, r.use);
     u8* host = region->host + (address - region->address);
-    if (!repeats_read(r, mask, lane)) {
+    if (watched >> lane & 1) {
       watch_global(m, *region, address, r.width, lane_accessor(m, r, lane, r.use, host));
     }
     transfer(m, r, lane, host, true);

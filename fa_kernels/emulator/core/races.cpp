@@ -95,12 +95,17 @@ Agent identify(const Machine& m, u32 agent, u32& thread) {
 }
 
 __attribute__((noinline, cold)) void suspect(Machine& m, u64 address, const Accessor& who) {
-  if (m.suspicion.size || who.unused >> (address & 15) & 1) return;
+  if (m.suspicion.size || who.unused >> (address & 15) & 1 || m.shared[m.last_shared].constant)
+    return;
   u32 thread;
   describe(m, m.suspicion, "uninitialised", who.lane,
            {{"space", Space::Shared},
             {"address", address},
             {"agent", identify(m, who.stamp.agent, thread)}});
+}
+
+inline bool is_farther(Stamp a, Stamp b, Stamp from) {
+  return (a.agent ^ from.agent) > (b.agent ^ from.agent);
 }
 
 inline void remember(Cell& cell, Stamp stamp, const u32* clock, u32 foreign_before) {
@@ -115,8 +120,7 @@ inline void remember(Cell& cell, Stamp stamp, const u32* clock, u32 foreign_befo
   Stamp* kept = cell.since;
   if (kept[0].time <= clock[kept[0].agent] && kept[0].time >= foreign_before) {
     kept[0] = kept[2];
-  } else if ((kept[2].agent ^ kept[0].agent) > (kept[1].agent ^ kept[0].agent) ||
-             kept[1].time <= clock[kept[1].agent]) {
+  } else if (is_farther(kept[2], kept[1], kept[0]) || kept[1].time <= clock[kept[1].agent]) {
     kept[1] = kept[2];
   }
   kept[2] = stamp;
@@ -227,6 +231,46 @@ inline Accessor accessor_for(Machine& m, u32 lane, Use use) {
 
 void watch_shared(Machine& m, Block& block, u32 offset, u32 bytes, const Accessor& who) {
   watch<false>(m, block.shadow, 0, offset, bytes, who);
+}
+
+// A shortcut for most of a kernel's shared traffic: plain reads of cells that were written before a
+// barrier and have only been read since. Returns the lanes that need the full treatment.
+u32 watch_plain_reads(Machine& m, const Request& r, u32 lanes) {
+  const Warp& w = *m.warp;
+  Page* const* pages = w.block->shadow.pages.data;
+  const u32 width = r.width, per_lane = r.agent == Agent::Thread;
+  const u32 first_agent = per_lane ? w.thread : m.layout.warps + w.thread / 32;
+  const u64 common = bits_as<u64>(Stamp{w.time, 0, Stamp::make_tag(m.in->line, Use::Read)});
+  u32 left = 0;
+  for (u32 lane : Lanes{lanes}) {
+    u32 offset = r.address[lane], within = offset % Page::kBytes;
+    const Page* page = pages[offset / Page::kBytes];
+    u32 level = page ? page->level[within / 16] : Page::kUntouched;
+    if (level > u32(__builtin_ctz(width))) {
+      left |= 1u << lane;
+      continue;
+    }
+    const u32* clock = w.clock[lane]->times.data;
+    Stamp stamp = bits_as<Stamp>(common | u64(first_agent + lane * per_lane) << 32);
+    Cell* cell = page->cells[level].data + (within >> level);
+    for (Cell* end = cell + (width >> level); cell < end; ++cell) {
+      Stamp* kept = cell->since;
+      if (cell->write.time - 1 >= clock[cell->write.agent] ||
+          (kept[0].tag | kept[1].tag | kept[2].tag) & 7) {
+        left |= 1u << lane;
+        break;
+      }
+      auto gives_way = [&](Stamp old) {
+        return old.time <= clock[old.agent] || old.agent == stamp.agent;
+      };
+      u32 place = gives_way(kept[0]) ? 0 : gives_way(kept[1]) ? 1 : 2;
+      if (place == 2 && !gives_way(kept[2]) && is_farther(kept[2], kept[1], kept[0])) {
+        kept[1] = kept[2];
+      }
+      kept[place] = stamp;
+    }
+  }
+  return left;
 }
 
 // Whether a read of the region needs to go through watch_global.

@@ -189,20 +189,17 @@ void yield_cluster(Machine& m) {
 }
 
 void check_limits(Machine& m) {
-  if (m.current && m.current->steps > m.step_limit) {
-    for (Warp& w : m.current->warps) {
-      if (&w != m.warp || !w.live) continue;
-      u32 lane = first_lane(w.ready() ? w.ready() : w.live);
-      m.select(w, w.pc[lane]);
-      fail(m, "step limit", lane);
-    }
+  if (Warp& w = *m.warp; m.current && m.current->steps > m.step_limit && w.live) {
+    u32 lane = first_lane(w.ready() ? w.ready() : w.live);
+    m.select(w, w.pc[lane]);
+    fail(m, "step limit", lane);
   }
   // The blocks started so far stand for the rest.
   double estimate = double(m.work) / double(m.started) * double(m.cluster_count);
   bool out_of_time = m.now > 0xF0000000;
   if ((m.work > min(kWorkBeforeEstimate, m.work_limit) && estimate > m.work_limit) || out_of_time) {
     fail(m, out_of_time ? "clock overflow" : "work limit", 0,
-         {{"milliseconds", min(estimate / 1e6, 1e18)}});
+         {{"milliseconds", min(estimate / 1e6, 1e18)}, {"finished", m.finished}});
   }
 }
 

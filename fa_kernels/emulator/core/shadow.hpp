@@ -35,6 +35,42 @@ struct Page {
   }
 };
 
+// Pages outlive their launch: fresh memory from the system costs more than the checks themselves.
+class PagePool {
+ public:
+  static Page* take() {
+    PagePool& pool = mine();
+    if (!pool.pages_.size) return new Page;
+    Page* page = pool.pages_.pop();
+    pool.bytes_ -= bytes_of(*page);
+    page->forget();
+    return page;
+  }
+  static void give(Page* page) {
+    PagePool& pool = mine();
+    if (pool.bytes_ > kLimit) return delete page;
+    pool.bytes_ += bytes_of(*page);
+    pool.pages_.push(page);
+  }
+  ~PagePool() {
+    for (Page* page : pages_) delete page;
+  }
+
+ private:
+  static constexpr size_t kLimit = 64 << 20;
+  static PagePool& mine() {
+    thread_local PagePool pool;
+    return pool;
+  }
+  static size_t bytes_of(const Page& page) {
+    size_t cells = 0;
+    for (const Array<Cell>& level : page.cells) cells += level.size;
+    return sizeof page + cells * sizeof(Cell);
+  }
+  Array<Page*> pages_;
+  size_t bytes_ = 0;
+};
+
 struct Shadow {
   struct EarlyRead {
     u64 offset;
@@ -48,12 +84,14 @@ struct Shadow {
   Shadow() = default;
   Shadow(Shadow&&) = default;
   ~Shadow() {
-    for (Page* page : pages) delete page;
+    for (Page* page : pages) {
+      if (page) PagePool::give(page);
+    }
   }
   void cover(u64 bytes) { pages.assign_zeros(bytes / Page::kBytes + 2); }
   Page& page_at(u64 offset) {
     Page*& page = pages[offset / Page::kBytes];
-    if (!page) page = new Page;
+    if (!page) page = PagePool::take();
     return *page;
   }
   void forget() {

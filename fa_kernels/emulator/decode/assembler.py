@@ -47,7 +47,7 @@ _COSTS |= {"StoreMatrix": 500, "Collective": 300, "Barrier": 300, "Call": 400, "
 _DEFAULT_COST = 40
 # The columns of a row, as in isa.INSTR.
 _OP, _SPACE, _FLAGS, _TARGET, _DSTS, _SRCS, _OFFSET = 0, 6, 8, 9, 12, 13, 16
-_GUARDED, _LOCATED, _VOLATILE = (Flag.bits(name) for name in ("Guarded", "Located", "Volatile"))
+_GUARDED, _VOLATILE = Flag.bits("Guarded"), Flag.bits("Volatile")
 
 
 @dataclass
@@ -196,8 +196,6 @@ class Assembler:
         if statement.guard:
             operands.append(self.registers.operand(statement.guard, "pred", statement.scope))
             row[_FLAGS] |= _GUARDED
-        if statement.located:
-            row[_FLAGS] |= _LOCATED
         self.rows.append(row)
         self.image.statements.append(statement)
         return row
@@ -235,7 +233,8 @@ class Assembler:
         offsets, unlike, left = [0, 0, 0], 0, iter(texts)
         for (role, type, _, value), kind in zip(form.args, template.kinds, strict=True):
             if role == "src" or role == "dst":
-                for text in elements(next(left)):
+                written = next(left)
+                for text in elements(written) if written[0] == "{" else (written,):
                     found = known.get(text) or operand(text, type, scope)
                     unlike |= found & (KIND | isa.NEGATED) ^ kind
                     (srcs if role == "src" else dsts).append(found)

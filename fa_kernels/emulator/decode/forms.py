@@ -3,6 +3,7 @@
 Decoding is strict: a modifier that no decoder takes, or an operand too many, is an error.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -145,6 +146,7 @@ def decode(text: str, shape: tuple[int, ...]) -> Form:
     raise UnknownForm("")
 
 
+@functools.cache
 def bits(type: str) -> int:
     """The width of a register of the type."""
     widths = {"pred": 1, "tf32": 32, "e4m3": 8, "e5m2": 8}

@@ -2,7 +2,7 @@
 
 import graphlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePath
 
 import numpy as np
@@ -13,10 +13,13 @@ from fa_kernels.emulator.decode.assembler import Assembler, Image, lay_out
 from fa_kernels.emulator.inputs import Buffer, Line, Source
 
 _CALLEE = re.compile(r"\bcall(?:\.uni)?\s*(?:\([^)]*\)\s*,)?\s*([%\w$]+)")
+_RETURN_AFTER_WORK = re.compile(r"[;}](?:\s|//.*\n|/\*.*\*/)*return\s*;")
 # Unused bytes between shared variables, so that an overrun is seen. Banks and swizzles repeat
 # within this distance, so it changes neither.
 _SHARED_GAP = 1024
 _DYNAMIC_STACK = 16 << 10
+# The driver sets this aside in every block, for cooperative groups' tiles of several warps.
+_RESERVED = ptx.Variable("%reserved_smem_offset_1", "shared", 1024, 1, 16, "")
 
 
 class Kernel:
@@ -67,6 +70,10 @@ class Kernel:
         self.stack_bytes = image.stack_bytes + _DYNAMIC_STACK * grows
         self.lines = tuple(_line(module, sources, place) for place in image.places)
         self.statements = image.statements
+        if any(
+            _works_then_returns(sources[module.files[n]].text, n, image.places) for n in user_files
+        ):
+            self.features |= isa.Feature.bits("MergedReturns")
         # Every warp runs at least the instructions before the first branch.
         straight = self.code[self.functions[self.number, 0] :]
         first_branch = np.argmax(straight["op"] >= isa.Op.Branch)
@@ -91,7 +98,7 @@ class Kernel:
     ) -> None:
         variables = [
             variable
-            for variable in module.variables.values()
+            for variable in (*module.variables.values(), _RESERVED)
             if variable.space == "shared"
             and any(_mentions(f.text, variable.name) for f in functions)
         ]
@@ -116,6 +123,19 @@ class Kernel:
 
 def _mentions(text: str, name: str) -> bool:
     return re.search(re.escape(name) + r"(?![\w$])", text) is not None
+
+
+def _works_then_returns(text: str, file: int, places: Collection[ptx.Place]) -> bool:
+    """Whether the kernel has something like `if (outside) { y[i] = 0; return; }`.
+
+    nvcc may merge that store with the kernel's last. In the PTX the thread then seems to go round
+    the barriers between, and only the source tells the two apart.
+    """
+    for found in _RETURN_AFTER_WORK.finditer(text):
+        line = text.count("\n", 0, found.end()) + 1
+        if any((file, line - back) in places for back in range(8)):
+            return True
+    return False
 
 
 def _call_order(module: ptx.Module, entry: ptx.Function) -> tuple[list[ptx.Function], bool]:

@@ -1,5 +1,6 @@
 """Turns the text of operands into slots: of registers, special registers and constants."""
 
+import functools
 import re
 import struct
 from collections.abc import Callable
@@ -47,6 +48,7 @@ def base_and_offset(text: str) -> tuple[str, int]:
     return found[1], (-1 if found[2] else 1) * integer(found[3]) if found[3] else 0
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def integer(text: str) -> int:
     """An integer literal."""
     digits = text.rstrip("U")
@@ -70,6 +72,7 @@ def literal(text: str, type: str) -> int:
     return int.from_bytes(np.array(value, f"f{bits(type) // 8}").tobytes(), "little")
 
 
+@functools.cache
 def kind_of(type: str) -> int:
     """The KIND bits of a register of the type."""
     return {1: isa.PREDICATE, 64: isa.WIDE}.get(bits(type), 0)

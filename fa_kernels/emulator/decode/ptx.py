@@ -99,7 +99,6 @@ class Statement(NamedTuple):
     operands: str
     scope: Scope
     place: Place
-    located: bool  # False if the compiler gave no line, and `place` is that of the code before.
 
 
 @dataclass
@@ -189,7 +188,7 @@ def parse_body(function: Function, user_files: Collection[int]) -> Body:
     body = Body([], [scope])
     statements = body.statements
     places: dict[str, tuple[Place, bool]] = {}  # By .loc; the flag says if it is the user's.
-    place, located, label = (0, 0), False, ""
+    place, label = (0, 0), ""
     for loc, caller, brace, name, guard, opcode, operands, junk in _ITEM.findall(function.text):
         if loc:
             own = _place(loc)
@@ -198,10 +197,9 @@ def parse_body(function: Function, user_files: Collection[int]) -> Body:
                 outer = places.get(caller) or (_place(caller), _place(caller)[0] in user_files)
                 found = outer if outer[1] or not found[1] else found
             places[loc] = found
-            located = own[1] != 0
             place = found[0] if found[0][1] else place
         elif opcode and opcode[0] != ".":
-            statements.append(Statement(guard, opcode, operands, scope, place, located))
+            statements.append(Statement(guard, opcode, operands, scope, place))
         elif opcode.startswith(".reg"):
             kind, *names = f"{opcode[4:]} {operands}".replace(",", " ").split()
             if names and names[0].startswith("."):
@@ -220,7 +218,7 @@ def parse_body(function: Function, user_files: Collection[int]) -> Body:
             scope = scope.parent or scope
         elif junk:
             raise unsupported(f"cannot read `{junk}`")
-    statements.append(Statement("", "ret", "", scope, place, False))
+    statements.append(Statement("", "ret", "", scope, place))
     return body
 
 

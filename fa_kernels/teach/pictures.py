@@ -142,7 +142,7 @@ def lanes(profile: Profile, warp: int = 0, block: int = 0) -> Canvas:
     steps = trace.steps[(trace.steps["block"] == block) & (trace.steps["warp"] == warp)]
     if not len(steps):
         raise ValueError(f"the trace holds no warp {warp} of block {block}")
-    steps = [step for step in steps if trace.lines[step["line"]].text.strip(" {}")]
+    steps = [step for step in steps if not _is_bookkeeping(trace, step, steps[0]["mask"])]
     runs = [key for key, _ in groupby(steps, lambda step: (int(step["line"]), int(step["mask"])))]
     caption = "Time runs downwards; a filled box is a lane at work."
     if len(runs) > _MOST_STEPS:
@@ -185,6 +185,16 @@ def annotate(profile: Profile, *counters: str) -> Canvas:
     for row, text in enumerate(rows):
         canvas.text(len(counters) * width + 4, 24 + 20 * row, text, size=11, mono=True)
     return canvas
+
+
+def _is_bookkeeping(trace: Trace, step: np.void, whole_warp: int) -> bool:
+    """Inside a branch, the compiler files its jumps and tests under lines that are elsewhere."""
+    text = trace.lines[step["line"]].text
+    opcodes = trace.opcodes[step["op"] : step["op"] + step["instructions"]]
+    steering = all(opcode.startswith(("bra", "setp", "mov")) for opcode in opcodes)
+    return (
+        not text.strip(" {}") or "__global__" in text or (steering and step["mask"] != whole_warp)
+    )
 
 
 def _select(trace: Trace, space: Space, at: str, kind: str | None) -> np.ndarray:
@@ -241,5 +251,5 @@ def _count(number: int, noun: str) -> str:
 
 
 def _clip(text: str, length: int) -> str:
-    text = text.split("//")[0].strip()
+    text = text.strip() if len(text) <= length else text.split("//")[0].strip()
     return text if len(text) <= length else text[: length - 1] + "…"

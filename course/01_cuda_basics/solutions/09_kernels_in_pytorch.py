@@ -1,0 +1,52 @@
+import torch
+from torch.nn.functional import silu
+
+from fa_kernels.teach import Wrong, checks, exercise
+
+
+@exercise(
+    hints=[
+        "The loop walks through memory in order. For which tensors is that the wrong order?",
+        "In C++ as in Python, x.contiguous() returns a contiguous tensor, copying only if it must.",
+        "Put `x = x.contiguous();` before the pointers are taken.",
+    ],
+    wrong=[Wrong("x = x.contiguous();", "x.contiguous();", says="strides")],
+)
+def host_function(function, with_cuda, device):
+    """A C++ extension that takes any tensor"""
+    base = checks.randn(6, 50, device=device if with_cuda else "cpu")
+    for x in (base, base.T, base[:, ::2], base[:0]):
+        as_stored = silu(base.flatten()[: x.numel()].view(x.shape))
+        diagnosis = (
+            f"For a view with strides {x.stride()}, memory was read as if it were contiguous."
+        )
+        checks.same(function(x), silu(x), suspects={diagnosis: as_stored})
+
+
+@exercise(
+    hints=[
+        "silu_grad needs x. `inputs` is the tuple of the operator's arguments.",
+        "remember: ctx.save_for_backward(inputs[0]). ctx.saved_tensors is a tuple too.",
+        "backward: unpack x, and return silu_grad(x, grad_out).",
+    ],
+    wrong=[
+        Wrong("(inputs[0])", "(output)", says="at the output"),
+        Wrong("silu_grad(x, grad_out)", "silu_grad(x, torch.ones_like(x))", says="chain rule"),
+    ],
+)
+def silu_autograd(operator, device):
+    """A custom operator with a gradient"""
+
+    def gradient(function, x, grad_out):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(function(x), x, grad_out)[0]
+
+    x, grad_out = (3 * checks.randn(7, 43, device=device, seed=seed).T for seed in (1, 2))
+    suspects = {
+        "The derivative was taken at the output. Save the input.": gradient(
+            silu, silu(x), grad_out
+        ),
+        "grad_out was left out: the chain rule needs it.": gradient(silu, x, torch.ones_like(x)),
+    }
+    got, want = (gradient(function, x, grad_out) for function in (operator, silu))
+    checks.same(got, want, "the gradient", suspects=suspects)

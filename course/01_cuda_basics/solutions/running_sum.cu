@@ -1,0 +1,13 @@
+__global__ void running_sum(const float* x, float* out) {
+  __shared__ float sums[128];
+  int t = threadIdx.x;
+  sums[t] = x[t];
+  __syncthreads();
+  for (int gap = 1; gap < 128; gap *= 2) {
+    float left = t >= gap ? sums[t - gap] : 0.0f;
+    __syncthreads();  // Everyone has read the old values.
+    sums[t] += left;
+    __syncthreads();  // The new values are ready.
+  }
+  out[t] = sums[t];
+}

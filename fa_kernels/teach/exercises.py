@@ -201,7 +201,7 @@ def _run(found: Exercise, answer: tuple[object, ...]) -> str:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, NotImplementedError):
-        return "Fill in the cell above, run it, and then run this one again."
+        return f"Fill in the cell above, run it, and then run this one again. {error}".strip()
     if isinstance(error, Mistake | KernelFault | CompileError):
         return str(error)
     text = f"{type(error).__name__}: {error}"

@@ -1,6 +1,6 @@
 import torch
 
-from fa_kernels.teach import Wrong, checks, exercise
+from fa_kernels.teach import Work, Wrong, checks, exercise
 
 from ._common import blocks
 
@@ -34,6 +34,12 @@ def count_sectors(function, device):
         checks.require(got == want, f"For {what} you count {got}; the hardware moves {want}.")
 
 
+def large(kernel, device):
+    x, out = torch.randn(4096, 2, 4096, device=device)[:, 1], torch.empty(4096, 4096, device=device)
+    launch = kernel[(128, 512), (32, 8)]
+    return Work(lambda: launch(x, out, 4096, 4096, x.stride(0)), bytes=2 * out.nbytes)
+
+
 @exercise(
     hints=[
         "x and out have different strides. Only out's rows are `cols` apart.",
@@ -48,6 +54,7 @@ def count_sectors(function, device):
             says="sectors",
         ),
     ],
+    timed=large,
 )
 def copy_head(kernel, device):
     """Copy a strided view within a budget of sectors"""

@@ -1,8 +1,13 @@
 import torch
 
-from fa_kernels.teach import Wrong, checks, exercise
+from fa_kernels.teach import Work, Wrong, checks, exercise
 
 from ._common import blocks
+
+
+def large(kernel, device):
+    x, out = torch.randn(2, 2**26, device=device)
+    return Work(lambda: kernel[2**19, 128](x, out, 2**26), bytes=2 * x.nbytes)
 
 
 @exercise(
@@ -15,6 +20,7 @@ from ._common import blocks
         Wrong("  __syncthreads();\n", "", says="race"),
         Wrong("i + 1 < n ?", "i < n ?", says="out of bounds"),
     ],
+    timed=large,
 )
 def smooth(kernel, device):
     """Fix a race and an overrun"""

@@ -153,7 +153,8 @@ def translation(source: str, kernel: jit.Kernel) -> Canvas:
             for pattern, fill in marks.values():
                 if re.search(pattern, line):
                     canvas.rect(x, 18 + 15 * row, width, 14, fill)
-            canvas.text(x + 4, 25 + 15 * row, line, size=10, mono=True)
+            indent = text_width(line, 10) - text_width(line.lstrip(), 10)  # Browsers drop it.
+            canvas.text(x + 4 + indent, 25 + 15 * row, line.lstrip(), size=10, mono=True)
         x += width + 12
     canvas.legend(4, canvas.height + 18, {name: fill for name, (_, fill) in marks.items()})
     return canvas

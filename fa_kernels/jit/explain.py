@@ -150,6 +150,11 @@ _RULES = (
         "slicing a mode with an integer removes it.",
     ),
     _Rule(
+        r'"auto" type is "[^"]*Tensor<.* but was previously implied',
+        "Tensors with different layouts have different types, and one declaration can have only "
+        "one type. Declare each tensor in a statement of its own.",
+    ),
+    _Rule(
         r'identifier "_(\d+)" is undefined',
         r"CuTe has short names such as _8 only for common numbers, and only after "
         r"`using namespace cute;`. Int<\1> is the general form.",

@@ -31,6 +31,7 @@ __global__ void gemm_memory(half_t* p) { auto c = registers<float, 4, 1, 1>(); g
 __global__ void run_time_shape(int n) { make_tensor<float>(make_shape(n, _4{})); }  // known at compile time | (?,_4)
 __global__ void swizzle() { Swizzle<3, 3, 2>{}(1); }  // S must be at least B
 __global__ void no_such_mode(int* p) { *p = size<5>(Layout<Shape<_3, _7>>{}); }  // Modes count from 0
+__global__ void one_declaration(half_t* p) { Tensor a = view<4, 6>(p), b = view<8, 2>(p); }  // statement of its own
 __global__ void no_short_name() { Shape<_4, _100> shape; }  // Int<100>
 __global__ void numbers_for_types() { Shape<4, 8> shape; }  // types, not numbers
 __global__ void no_such_atom() { Copy_Atom<SM80_CP_ASYNC<uint128_t>, half_t> atom; }  // SM80_CP_ASYNC_CACHEGLOBAL

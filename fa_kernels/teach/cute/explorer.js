@@ -58,7 +58,8 @@ function render({ model, el }) {
 
   function hover(cell) {
     const { key } = model.get("view");
-    tip.textContent = cell?.tip ?? `Hover over a cell. Click it to light its ${key}'s cells.`;
+    tip.textContent = cell?.tip ?? `Hover over a cell. Click it to light all the cells of its ${key}.`;
+    figure.title = cell?.tip ?? ""; // For tall pictures, whose top may be out of view.
     hoverLayer.replaceChildren();
     if (!cell) return;
     for (const other of cells) {

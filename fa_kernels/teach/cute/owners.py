@@ -57,11 +57,12 @@ def mma(title: str, shape: IntTuple, a: AnyLayout, b: AnyLayout, c: AnyLayout) -
     """A TiledMMA's fragments. C stands beside A, whose rows it shares, and B under A."""
     assert isinstance(shape, tuple)
     m, n, k = shape
-    picture = Picture(title, _LEGEND, "thread")
-    _table(picture, 0, 0, "A (M, K)", invert(a, (m, k)))
+    brief = size(c.shape[0]) > 32  # Several warps' labels would not fit a page.
+    picture = Picture(title, "Labels are thread numbers." if brief else _LEGEND, "thread")
+    _table(picture, 0, 0, "A (M, K)", invert(a, (m, k)), brief)
     right, bottom = picture.width, picture.height
-    _table(picture, right + 16, 0, "C (M, N)", invert(c, (m, n)))
-    _table(picture, 0, bottom + 10, "B (N, K)", invert(b, (n, k)))
+    _table(picture, right + 16, 0, "C (M, N)", invert(c, (m, n)), brief)
+    _table(picture, 0, bottom + 10, "B (N, K)", invert(b, (n, k)), brief)
     for table in picture.tables:  # Fragments are made of 8 × 8 squares.
         x, y, width, height = (table[name] for name in ("x", "y", "width", "height"))
         rows, columns = len(table["cells"]), len(table["cells"][0])
@@ -78,7 +79,9 @@ def _runs(line: Sequence[Sequence[tuple[int, int]]]) -> list[tuple[int, int]]:
     return [(places[0], len(places)) for places in (list(group) for _, group in groups)]
 
 
-def _table(picture: Picture, x: float, y: float, name: str, owners: Owners) -> None:
+def _table(
+    picture: Picture, x: float, y: float, name: str, owners: Owners, brief: bool = False
+) -> None:
     across = [(r, c, 1, n) for r, line in enumerate(owners) for c, n in _runs(line)]
     down = [
         (r, c, n, 1) for c, line in enumerate(zip(*owners, strict=True)) for r, n in _runs(line)
@@ -91,13 +94,15 @@ def _table(picture: Picture, x: float, y: float, name: str, owners: Owners) -> N
             return ""
         thread, value = here[0]
         values = f"{value}-{value + length - 1}" if length > 1 else value
-        return f"T{thread}{'+' * (len(here) > 1)} v{values}"
+        who = f"{thread}{'+' * (len(here) > 1)}"
+        return who if brief else f"T{who} v{values}"
 
     labels = [label(r, c, tall * wide) for r, c, tall, wide in boxes]
     width = max(
-        ceil((text_width(text, 9) + 3) / box[3]) for text, box in zip(labels, boxes, strict=True)
+        ceil((text_width(text, 9) + (8 if brief else 3)) / box[3])
+        for text, box in zip(labels, boxes, strict=True)
     )
-    box_size = (max(width, 8), 18 if len(owners) <= 32 else 13)
+    box_size = (max(width, 8), 13 if brief or len(owners) > 32 else 18)
 
     def cell(row: int, column: int) -> Cell:
         here = owners[row][column]
@@ -160,9 +165,9 @@ def parts(
         where = "; ".join(f"({coordinate}) of view {number}" for number, coordinate in here[:4])
         return Cell(f"({row},{column}) is {where or 'in no view'}", [number for number, _ in here])
 
-    caption = "Labels are the view's own coordinates." if len(views) == 1 else ""
+    caption = f"Labels: the view's {'own coordinates' if len(views) == 1 else 'number'}."
     if outside:
-        caption = f"{caption} {outside} of its elements lie outside the matrix.".strip()
+        caption += f"\n{outside} of its elements lie outside the matrix."
     picture = Picture(title, caption, "view")
     longest = max(len(box(r, c)[0]) for r in range(rows) for c in range(columns))
     box_size = (max(6 * longest + 6, 22), 20 if rows <= 32 else 13)

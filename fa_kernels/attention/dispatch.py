@@ -13,7 +13,7 @@ from fa_kernels import jit
 from fa_kernels.attention import bounds
 from fa_kernels.attention.call import NO_EXTRAS, Extras, Options
 from fa_kernels.attention.problem import MAX_LENGTH, Backend, Cache, Phase, Problem
-from fa_kernels.attention.sm80 import SM75, SM80
+from fa_kernels.attention.sm80 import SM75, SM80, is_customized
 from fa_kernels.attention.tiled import TILED
 
 # A call gets the first of these that can run it.
@@ -29,6 +29,8 @@ def objection(
     if kernel is None:
         if capability is None and backend.name == "sm90":
             return "the emulator runs it only for kernel='sm90'"
+        if is_customized() and backend not in (SM80, SM75):
+            return "it would ignore the macros of sm80.customized"
     elif kernel != backend.name:
         return f"kernel={kernel!r} was asked for"
     return backend.unsupported(problem, phase, capability)

@@ -38,8 +38,8 @@ def customized(phase: Phase | None = None, **macros: object) -> Iterator[None]:
         with customized("forward", BLOCK_N=32, SWIZZLE=0): ...
         with customized(CUSTOM_MASK="(query - key) % 2 == 0"): ...
 
-    It is for experiments: it holds for every thread, and a backward pass must run inside it too.
-    docs/kernels.md lists the macros.
+    Calls that name no kernel get these. It is for experiments: it holds for every thread, and a
+    backward pass must run inside it too. docs/kernels.md lists the macros.
     """
     before = dict(_customized)
     for name in before if phase is None else (phase,):
@@ -50,6 +50,11 @@ def customized(phase: Phase | None = None, **macros: object) -> Iterator[None]:
     finally:
         _customized.update(before)
         replay.forget()
+
+
+def is_customized() -> bool:
+    """Whether a `customized` block is open."""
+    return any(_customized.values())
 
 
 class Variant(NamedTuple):

@@ -5,7 +5,7 @@
 using namespace fa;
 
 using Warps = WarpGrid<__half, 2, 2>;
-using Product = Accumulator<Warps, 64, 128>;
+using Result = Accumulator<Warps, 64, 128>;
 using Shared = SharedTile<__half, 64, 128>;
 using Copies = TileCopy<__half, 128, 128>;
 
@@ -14,12 +14,12 @@ __global__ void compare(int* mismatches) {
   Tensor identity = make_identity_tensor(Shape<_64, _128>{});
   int wrong[3] = {};
 
-  Product product;
+  Result result;
   Tensor owned = Warps::Tiled{}.get_slice(threadIdx.x).partition_C(identity);
-  auto where = Product::coordinates();
-  for (int r = 0; r < Product::kRows; ++r) {
-    for (int c = 0; c < Product::kCols; ++c) {
-      auto expected = owned(int(&product.rows()(r, c) - product.values[0][0]));
+  auto where = Result::coordinates();
+  for (int r = 0; r < Result::kRows; ++r) {
+    for (int c = 0; c < Result::kCols; ++c) {
+      auto expected = owned(int(&result.rows()(r, c) - result.values[0][0]));
       wrong[0] += get<0>(expected) != where.row(r) || get<1>(expected) != where.column(c);
       wrong[1] += tile.at(where.row(0), where.column(0), where.row(r) - where.row(0),
                           where.column(c) - where.column(0)) !=

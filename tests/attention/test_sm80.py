@@ -78,6 +78,15 @@ def test_a_custom_mask_applies_forward_and_backward(device):
         check(q, k, v, causal=True, hidden_by=((query + key + head) % 3 != 0).to(device))
 
 
+def test_no_other_kernel_runs_in_place_of_a_customized_one(device):
+    q, k, v = (x.float() for x in inputs(device, 8, 8))
+    with (
+        sm80.customized(CUSTOM_MASK="key > 0"),
+        pytest.raises(ValueError, match="ignore the macros"),
+    ):
+        fa.flash_attn_func(q, k, v)
+
+
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (100, 30)])
 def test_exactly_the_tiles_outside_the_band_are_skipped(device, window):
     q, k, v = inputs(device, 500, 600, heads=1)

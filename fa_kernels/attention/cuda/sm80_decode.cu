@@ -70,17 +70,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   TileCopy<Element, kD, kThreads> tiles(problem.head_dim);
 
   // region: load_cache
-  auto load_cache = [&](View const& view, auto& sTile, int n) {
-    int first = sequence.keys.start + n * kN, keys = band.keys - n * kN;
-    auto address = [&](int slot) {
-      Slot found = find_slot(cache, batch, slot);
-      return view.row<const Element>(found.entry, found.row, kv_head);
-    };
-    if (cache.block_table) {
-      tiles.gather([&](int row) { return address(first + min(row, keys - 1)); }, sTile, keys);
-    } else {
-      tiles.load(address(first), view.row_stride, sTile, keys);
+  // The lanes of a warp look up a tile's slots side by side, once for K and V, and while the tile
+  // before is still loading. Whoever copies a row then takes its address from the lane that has it.
+  constexpr int kLookups = (kN + 31) / 32;
+  Slot slots[kLookups];
+  auto look_up = [&](int n) {
+    CUTE_UNROLL
+    for (int i = 0; i < kLookups; ++i) {
+      int key = min(n * kN + 32 * i + int(threadIdx.x % 32), band.keys - 1);
+      slots[i] = find_slot(cache, batch, sequence.keys.start + key);
     }
+  };
+  auto load_cache = [&](View const& view, auto& sTile, int n) {
+    auto address = [&](int row) {
+      Slot slot = slots[0];
+      CUTE_UNROLL
+      for (int i = 1; i < kLookups; ++i) slot = row >= 32 * i ? slots[i] : slot;
+      auto own = reinterpret_cast<uint64_t>(view.row<Element>(slot.entry, slot.row, kv_head));
+      return reinterpret_cast<const Element*>(__shfl_sync(kAllLanes, own, row % 32));
+    };
+    tiles.gather(address, sTile, band.keys - n * kN);
   };
   // endregion
 
@@ -89,7 +98,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
                                         head_of(row));
   };
   tiles.gather(query_address, sQ, rows);
-  if (range.begin < range.end) load_cache(problem.k, sK, range.begin);
+  if (range.begin < range.end) {
+    look_up(range.begin);
+    load_cache(problem.k, sK, range.begin);
+  }
   Output rO;  // (kM, kD)
   Softmax<Output::kRows> softmax(SCORE_OPTIONS ? 1 : problem.scale);
   Positions<Scores::kRows, Scores::kCols> at{batch};
@@ -104,6 +116,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   for (int n = range.begin; n < range.end; ++n) {
     await_loads();
     load_cache(problem.v, sV, n);
+    look_up(n + 1);
     Scores rS;  // (kM, kN)
     multiply(sQ, sK, rS);
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_kernels.attention.problem import MAX_LENGTH, Problem
+from fa_kernels.attention.problem import MAX_LENGTH, Cache, Problem
 from fa_kernels.jit import Float32, Int32, Int64, Pointer, UInt32
 
 SOURCES = Path(__file__).parent / "cuda"
@@ -148,16 +148,16 @@ def problem_struct(problem: Problem) -> ProblemStruct:
 
 def cache_struct(problem: Problem) -> CacheStruct:
     """`fa::Cache`, for decoding or for a paged forward pass."""
-    cache, table = problem.cache, problem.block_table
+    cache, table = problem.cache or Cache(), problem.block_table
     return CacheStruct(
-        cache and cache.seqlens,
-        cache and cache.leftpad,
-        cache and cache.batch_idx,
+        cache.seqlens,
+        cache.leftpad,
+        cache.batch_idx,
         table,
         0 if table is None else table.stride(0),
         problem.k.size(1),
         problem.k.size(0),
-        0 if cache is None or cache.new_k is None else cache.new_k.size(1),
+        0 if cache.new_k is None else cache.new_k.size(1),
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,15 @@ from fa_kernels.jit import replay
 _Macros = tuple[tuple[str, object], ...]
 _customized: dict[str, _Macros] = dict.fromkeys(("forward", "backward", "decode"), ())
 
+_WARP_GRIDS = ("WARPS", "SCORE_WARPS_DOWN", "KEY_WARPS_DOWN", "QUERY_WARPS_DOWN")
+_CHOICES: dict[str, Sequence[int]] = {
+    **dict.fromkeys(("BLOCK_M", "BLOCK_N"), range(16, 513, 16)),
+    **dict.fromkeys(_WARP_GRIDS, (1, 2, 4, 8, 16, 32)),
+    "BLOCKS_PER_SM": range(1, 33),
+    "STAGES": (1, 2),
+    **dict.fromkeys(("Q_IN_REGISTERS", "SWIZZLE", "ASYNC_COPY", "LAZY_RESCALE"), (0, 1)),
+}
+
 _EMULATED = 80
 _MERGE_THREADS, _MERGE_COLUMNS = 128, 32
 _MAX_SPLITS, _LONGEST_SPLIT = 256, 4096
@@ -41,6 +50,10 @@ def customized(phase: Phase | None = None, **macros: object) -> Iterator[None]:
     Calls that name no kernel get these. It is for experiments: it holds for every thread, and a
     backward pass must run inside it too. docs/kernels.md lists the macros.
     """
+    if phase is not None and phase not in _customized:
+        raise ValueError(f"phase must be one of {', '.join(_customized)} or None, not {phase!r}")
+    for name, value in macros.items():
+        _check_macro(name, value)
     before = dict(_customized)
     for name in before if phase is None else (phase,):
         _customized[name] = tuple((dict(before[name]) | macros).items())
@@ -50,6 +63,16 @@ def customized(phase: Phase | None = None, **macros: object) -> Iterator[None]:
     finally:
         _customized.update(before)
         replay.forget()
+
+
+def _check_macro(name: str, value: object) -> None:
+    if name == "CUSTOM_MASK":
+        if not isinstance(value, str):
+            raise TypeError(f"CUSTOM_MASK must be a C++ condition in a string, not {value!r}")
+    elif name not in _CHOICES:
+        raise ValueError(f"there is no macro {name}; there are {', '.join(_CHOICES)}, CUSTOM_MASK")
+    elif not isinstance(value, int) or value not in _CHOICES[name]:
+        raise ValueError(f"{name} must be one of {list(_CHOICES[name])}, not {value!r}")
 
 
 def is_customized() -> bool:

@@ -7,7 +7,7 @@ shape measured on Hopper, and go on with what smaller memories leave room for.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fa_kernels import jit
 from fa_kernels.attention.problem import Phase, Tiles
@@ -145,7 +145,7 @@ def choose(
     *,
     options: bool = False,
     few_rows: bool = False,
-    overrides: Mapping[str, object] | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> tuple[Shape, Tiles]:
     """The shape for a kernel on an architecture, and its description for callers.
 
@@ -174,7 +174,8 @@ def choose(
         if fitting(shape) >= shape.blocks_per_sm:
             break
         reasons.append(f"{needs(shape)}, too much for {shape.blocks_per_sm} on an SM")
-    chosen = {f: overrides[f.upper()] for f in shape._fields if f.upper() in (overrides or ())}
+    macros = overrides or {}
+    chosen = {field: macros[field.upper()] for field in shape._fields if field.upper() in macros}
     if chosen:
         shape, reasons = shape._replace(**chosen), ["customized"]
     reasons.append(

@@ -34,15 +34,16 @@ def _measure(batch: int, page: int | None) -> Row:
         torch.randn(batch, rows, heads, HEAD_DIM, dtype=torch.bfloat16, device="cuda")
         for rows, heads in ((1, HEADS), (TOKENS, KV_HEADS), (TOKENS, KV_HEADS))
     )
-    caches, table = [k, v], None
+    k_cache, v_cache, table = k, v, None
     if page is not None:
         order = torch.randperm(batch * TOKENS // page, device="cuda")
-        caches = [x.view(-1, page, KV_HEADS, HEAD_DIM)[order] for x in caches]
+        k_cache, v_cache = (x.view(-1, page, KV_HEADS, HEAD_DIM)[order] for x in (k, v))
         table = order.argsort().int().view(batch, -1)
     step = functools.partial(
         attention.flash_attn_with_kvcache,
         q,
-        *caches,
+        k_cache,
+        v_cache,
         cache_seqlens=torch.full((batch,), TOKENS, dtype=torch.int32, device="cuda"),
         block_table=table,
         kernel="sm80",

@@ -71,6 +71,23 @@ def test_every_optimisation_can_be_switched_off(device):
     assert profiled(check_forward, q, k, v, causal=True).bank_conflicts == 0
 
 
+@pytest.mark.parametrize(
+    ("phase", "macros", "message"),
+    [
+        ("fwd", {}, "phase must be one of forward, backward, decode"),
+        (None, {"BLOCKN": 32}, "no macro BLOCKN; there are BLOCK_M, BLOCK_N"),
+        (None, {"BLOCK_N": 40}, r"BLOCK_N must be one of \[16, 32, 48"),
+        (None, {"STAGES": 3}, r"STAGES must be one of \[1, 2\]"),
+        (None, {"WARPS": "4"}, "WARPS must be one of"),
+        (None, {"CUSTOM_MASK": len}, "condition in a string"),
+    ],
+)
+def test_wrong_macros_are_refused(phase, macros, message):
+    with pytest.raises((ValueError, TypeError), match=message), sm80.customized(phase, **macros):
+        pass
+    assert not sm80.is_customized()
+
+
 def test_a_custom_mask_applies_forward_and_backward(device):
     q, k, v = inputs(device, 140, 200)
     head, query, key = torch.meshgrid(*map(torch.arange, (2, 140, 200)), indexing="ij")

@@ -72,6 +72,7 @@ def build(
 
         def write(folder: Path) -> None:
             for name, text in included.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_text(text, encoding="utf-8")
 
         folders.append(cache.entry(cache.digest(*included, *included.values()), write))
@@ -81,7 +82,7 @@ def build(
 
 
 def _included(source: str) -> dict[str, str]:
-    """The header cells, and headers beside the notebook, that `source` reaches.
+    """The header cells, and headers in or under the notebook's folder, that `source` reaches.
 
     Editing any other one rebuilds nothing.
     """
@@ -89,9 +90,10 @@ def _included(source: str) -> dict[str, str]:
     pending = [source]
     while pending:
         for name in _INCLUDE.findall(pending.pop()):
-            beside = Path(name).name == name and Path(name).is_file()
+            path = Path(name)
+            beside = not path.is_absolute() and ".." not in path.parts and path.is_file()
             if (name in _headers or beside) and name not in found:
-                found[name] = _headers.get(name) or Path(name).read_text(encoding="utf-8")
+                found[name] = _headers.get(name) or path.read_text(encoding="utf-8")
                 pending.append(found[name])
     return found
 

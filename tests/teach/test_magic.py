@@ -77,12 +77,14 @@ def test_expect_fault_accepts_only_the_fault_it_names(capsys):
         pass
 
 
-def test_a_cell_follows_a_header_beside_the_notebook(shell, device, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["beside.cuh", "kernels/below.cuh"])
+def test_a_cell_follows_a_header_beside_the_notebook(name, shell, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cell = '%%cuda\n#include "beside.cuh"\n__global__ void put(int* x) { *x = kValue; }'
+    (tmp_path / "kernels").mkdir()
+    cell = f'%%cuda\n#include "{name}"\n__global__ void put(int* x) {{ *x = kValue; }}'
     x = torch.zeros(1, dtype=torch.int32, device=device)
     for value in (3, 4):
-        (tmp_path / "beside.cuh").write_text(f"constexpr int kValue = {value};\n")
+        (tmp_path / name).write_text(f"constexpr int kValue = {value};\n")
         shell.run_cell(cell).raise_error()
         shell.user_ns["put"][1, 1](x)
         assert x.item() == value

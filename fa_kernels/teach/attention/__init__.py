@@ -1,0 +1,1 @@
+"""Pictures and instruments for the chapter on flash attention. Import each module by name."""

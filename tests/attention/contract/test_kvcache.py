@@ -201,7 +201,8 @@ def test_unchecked_offsets_touch_nothing_else(target, monkeypatch, wild):
     monkeypatch.setattr(bounds, "wanted", lambda q: False)
     q, k, v = (x[0].clone().requires_grad_() for x in target.qkv(20, 20))
     good = target.ints([0, 12, 20, 20])
-    for bad in (target.ints([0, 12, wild, 20]), target.ints([0, 12, 12, wild])):
+    # Sequences that overlap stay in bounds too, but the emulator would report their race.
+    for bad in map(target.ints, ([0, 12, wild, wild], [0, 12, 12, wild], [wild, 0, 12, 20])):
         for cu_q, cu_k in ((bad, good), (good, bad)):
             out = fa.flash_attn_varlen_func(q, k, v, cu_q, cu_k, 12, 12, kernel=target.kernel)
             out.backward(torch.ones_like(out))

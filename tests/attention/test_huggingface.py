@@ -1,6 +1,7 @@
 """attn_implementation="fa_kernels" against transformers' own eager attention."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -75,6 +76,8 @@ def test_architectures_match_eager(transformers, device, name, padding):
 
 @pytest.fixture(scope="module")
 def pretrained(transformers, device):
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        pytest.skip("needs a model download, and HF_HUB_OFFLINE is set")
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token

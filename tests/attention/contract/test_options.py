@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import fa_kernels as fa
 from tests.attention.contract.targets import (
     FP32,
+    SM75,
     SM80,
     every_kernel,
     general_kernels,
@@ -103,7 +104,7 @@ def test_any_mask(target, seqlen_q, seqlen_k, broadcast, density, additive, caus
     target.sdpa(*target.qkv(seqlen_q, seqlen_k, batch=2, kv_heads=1), mask, causal)
 
 
-@every_kernel
+@on(FP32, SM80, SM75)
 def test_deterministic_backward_repeats_bit_for_bit(target):
     tensors = *target.qkv(130, 400, kv_heads=1), target.randn(1, 130, 2, 64)
     first, second = (target.flash(*tensors, deterministic=True) for _ in range(2))

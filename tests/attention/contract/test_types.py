@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fa_kernels as fa
+from fa_kernels import jit
 from tests.attention.contract.targets import FP32, FP64, SM80, Target, leaves, on
 
 BF16 = Target("sm80", torch.bfloat16)
@@ -64,6 +65,15 @@ def test_all_options_at_once_on_a_wide_head(target, precision):
         alibi_slopes=torch.rand(2, device=target.device),
         precision=precision,
     )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("target", "precision"), [(FP64, None), (FP32, "tf32")], ids=str)
+def test_the_tiled_kernel_as_built_for_turing(target, precision, monkeypatch):
+    # Turing's shared memory takes narrower fp64 tiles, and it has no TF32.
+    monkeypatch.setattr(jit, "capability", lambda device: 75)
+    q, k, v = target.qkv(41, 75, 70, kv_heads=1)
+    fa.check_accuracy(target.flash(q, k, v, precision=precision)[0], q, k, v)
 
 
 @on(FP32, FP64)

@@ -222,10 +222,11 @@ class MmaBackend:
         module, tile = self._build(problem, "backward")
         key_tiles = _tiles_in(problem.seqlen_k, tile.block_n)
         processors = jit.multiprocessors(problem.q.device)
-        parts = _group_parts(problem, key_tiles, processors)
+        parts = _group_parts(problem, 1 if problem.deterministic else key_tiles, processors)
         heads, splits = problem.kv_heads * parts, 1
         if problem.deterministic:
-            key_tiles = splits = min(key_tiles, _tiles_in(processors, problem.batch * heads))
+            resident = _blocks_per_sm(module.attention_backward, tile) * processors
+            key_tiles = splits = _copies_of_dq(problem.batch * heads, key_tiles, resident)
         head_bytes = 8 * problem.seqlen_q * problem.head_dim * (problem.heads // heads)
         blocks, order = schedule(
             problem.batch, heads, key_tiles, _shared_in_l2(problem, head_bytes)
@@ -277,9 +278,15 @@ def _group_parts(problem: Problem, key_tiles: int, processors: int) -> int:
     return next(enough, group)
 
 
+def _copies_of_dq(heads: int, key_tiles: int, resident: int) -> int:
+    """How many blocks share a head in deterministic mode: few, and in waves that are full."""
+    counts = range(1, min(resident // heads + 2, key_tiles) + 1)
+    return min(counts, key=lambda n: _tiles_in(n * heads, resident) * _tiles_in(key_tiles, n))
+
+
 @functools.cache
-def _blocks_per_sm(module: jit.Module, tile: Tiles) -> int:
-    return module.attention_decode.occupancy(32 * tile.warps, tile.shared_bytes).blocks
+def _blocks_per_sm(kernel: jit.Kernel, tile: Tiles) -> int:
+    return max(kernel.occupancy(32 * tile.warps, tile.shared_bytes).blocks, 1)
 
 
 def _count_splits(problem: Problem, module: jit.Module, tile: Tiles, row_tiles: int) -> int:
@@ -292,7 +299,7 @@ def _count_splits(problem: Problem, module: jit.Module, tile: Tiles, row_tiles: 
 
     # Four blocks an SM saturate the memory, and all of them should run at once.
     processors = jit.multiprocessors(problem.q.device)
-    resident = _blocks_per_sm(module, tile) * processors
+    resident = _blocks_per_sm(module.attention_decode, tile) * processors
     blocks = problem.batch * problem.kv_heads * row_tiles
     splits = min(_tiles_in(4 * processors, blocks), resident // blocks, key_tiles // 2) or 1
     if row_tiles == 1:

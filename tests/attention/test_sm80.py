@@ -146,6 +146,13 @@ def test_backward_divides_a_group_only_to_fill_the_gpu(device, monkeypatch, batc
     assert chosen == [parts]
 
 
+@pytest.mark.parametrize(
+    ("heads", "key_tiles", "copies"), [(64, 16, 2), (1, 16, 16), (88, 30, 3), (1320, 30, 1)]
+)
+def test_deterministic_mode_fills_its_waves(heads, key_tiles, copies):
+    assert sm80._copies_of_dq(heads, key_tiles, resident=132) == copies
+
+
 def test_deterministic_blocks_take_several_key_tiles(device, monkeypatch):
     monkeypatch.setattr(jit, "multiprocessors", lambda device: 4)
     check(*inputs(device, 100, 700), causal=True, window_size=(400, 0), deterministic=True)

@@ -13,11 +13,12 @@ from fa_kernels import jit
 from fa_kernels.attention import bounds
 from fa_kernels.attention.call import NO_EXTRAS, Extras, Options
 from fa_kernels.attention.problem import MAX_LENGTH, Backend, Cache, Phase, Problem
-from fa_kernels.attention.sm80 import SM75, SM80, is_customized
+from fa_kernels.attention.sm80 import SM75, SM80, is_customized, is_decoding
+from fa_kernels.attention.sm90 import SM90
 from fa_kernels.attention.tiled import TILED
 
 # A call gets the first of these that can run it.
-BACKENDS: tuple[Backend, ...] = (SM80, SM75, TILED)
+BACKENDS: tuple[Backend, ...] = (SM90, SM80, SM75, TILED)
 
 _TINY = 1e-30
 
@@ -27,8 +28,10 @@ def objection(
 ) -> str | None:
     """Why the call does not get this back end."""
     if kernel is None:
-        if capability is None and backend.name == "sm90":
+        if backend is SM90 and capability is None:
             return "the emulator runs it only for kernel='sm90'"
+        if backend is SM90 and phase == "forward" and is_decoding(problem):
+            return "with so few queries, splitting the keys between blocks is faster"
         if is_customized() and backend not in (SM80, SM75):
             return "it would ignore the macros of sm80.customized"
     elif kernel != backend.name:

@@ -138,7 +138,7 @@ def _shared_in_l2(problem: Problem, head_bytes: int) -> int:
     return head_bytes if problem.left >= 0 or problem.right >= 0 else 1 << 40
 
 
-def _decodes(problem: Problem) -> bool:
+def is_decoding(problem: Problem) -> bool:
     """Whether a forward pass is really a decoding step: paged, or few queries and many keys."""
     if problem.block_table is not None:
         return True
@@ -172,7 +172,7 @@ class MmaBackend:
 
     def variant(self, problem: Problem, phase: Phase, capability: int | None) -> Variant:
         """The build that runs this phase of the problem."""
-        if phase == "forward" and _decodes(problem):
+        if phase == "forward" and is_decoding(problem):
             phase = "decode"
         return Variant(
             phase,
@@ -194,7 +194,7 @@ class MmaBackend:
 
     def forward(self, problem: Problem, out: Tensor, lse: Tensor) -> None:
         """See `Backend`."""
-        if _decodes(problem):
+        if is_decoding(problem):
             self.decode(problem, out, lse)
             return
         module, tile = self._build(problem, "forward")

@@ -175,6 +175,11 @@ __device__ inline void tma_store(const CUtensorMap& map, const void* shared,
          "r"(shared_address(shared)));
 }
 
+template <int kRank>
+__device__ inline void tma_prefetch(const CUtensorMap& map, const int (&c)[kRank]) {
+  FA_TMA("cp.async.bulk.prefetch.tensor", ".L2.global [%5,", "];", "l"(&map));
+}
+
 #undef FA_TMA
 #undef FA_TMA_RANK
 

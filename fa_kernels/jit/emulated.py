@@ -107,7 +107,13 @@ def launch(
         for slot in packer.maps:
             g = values[slot].geometry
             values[slot] = emulator.encode_tensor_map(
-                buffers[slot].address, g.itemsize, g.dims, g.strides, g.box, g.swizzle, g.kind
+                buffers[slot].address + g.offset,
+                g.itemsize,
+                g.dims,
+                g.strides,
+                g.box,
+                g.swizzle,
+                g.kind,
             )
         progress = stack.enter_context(Progress(f"Emulating {signature.short_name}", "block"))
         program.launch(

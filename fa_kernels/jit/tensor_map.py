@@ -20,6 +20,7 @@ class Geometry:
     box: tuple[int, ...]
     swizzle: int
     kind: str
+    offset: int  # In bytes, from the tensor's first element.
 
 
 class TensorMap:
@@ -30,17 +31,26 @@ class TensorMap:
     contiguous dimension first. `swizzle` is the span in bytes (32, 64 or 128) over which 16-byte
     chunks are permuted in shared memory, or 0. Loads beyond the tensor give zeros, and stores
     beyond it are dropped.
+
+    `as_strided=(shape, strides, offset)`, in elements, describes another view of the tensor's
+    memory. Unlike torch's it may reach outside the tensor, as long as no copy does.
     """
 
     __slots__ = ("geometry", "tensor")
 
-    def __init__(self, tensor: torch.Tensor, box: Sequence[int], swizzle: int = 0) -> None:
+    def __init__(
+        self,
+        tensor: torch.Tensor,
+        box: Sequence[int],
+        swizzle: int = 0,
+        *,
+        as_strided: tuple[tuple[int, ...], tuple[int, ...], int] | None = None,
+    ) -> None:
+        view = as_strided or (tensor.shape, tensor.stride(), 0)
         self.tensor = tensor
-        self.geometry = _geometry(tensor.dtype, tensor.shape, tensor.stride(), tuple(box), swizzle)
-        if tensor.data_ptr() % _ALIGNMENT:
-            raise ValueError(
-                "TMA needs a tensor that starts at a multiple of 16 bytes; .clone() it"
-            )
+        self.geometry = _geometry(tensor.dtype, *view, tuple(box), swizzle)
+        if (tensor.data_ptr() + self.geometry.offset) % _ALIGNMENT:
+            raise ValueError("TMA needs a tensor that starts on a 16-byte boundary; .clone() it")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,6 +58,7 @@ def _geometry(
     dtype: torch.dtype,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
+    offset: int,
     box: tuple[int, ...],
     swizzle: int,
 ) -> Geometry:
@@ -76,4 +87,5 @@ def _geometry(
     require(swizzle in (0, 32, 64, 128), "a swizzle of 0, 32, 64 or 128 bytes")
     require(not swizzle or box[-1] * size <= swizzle, "box rows no longer than the swizzle span")
     kind = _KINDS.get(dtype, "bytes")
-    return Geometry(size, tuple(shape)[::-1], tuple(outer[::-1]), box[::-1], swizzle, kind)
+    dims = tuple(shape)[::-1]
+    return Geometry(size, dims, tuple(outer[::-1]), box[::-1], swizzle, kind, offset * size)

@@ -50,6 +50,8 @@ struct Band {
   FA_DEVICE int diagonal(int query) const { return query + offset; }
   FA_DEVICE int first_key(int query) const { return diagonal(query) - left; }
   FA_DEVICE int last_key(int query) const { return min(diagonal(query) + right, keys - 1); }
+  FA_DEVICE int first_query(int key) const { return key - offset - right; }
+  FA_DEVICE int last_query(int key) const { return key < keys ? key - offset + left : -1; }
 
   FA_DEVICE bool sees(int query, int key) const {
     return first_key(query) <= key && key <= last_key(query);
@@ -72,8 +74,8 @@ FA_DEVICE TileRange key_tiles(Band const& band, int query, int rows, int tile) {
 // The query tiles that see any of the keys [key, key + cols), for backward.
 FA_DEVICE TileRange query_tiles(Band const& band, int key, int cols, int tile) {
   int last_key = min(key + cols, band.keys) - 1;
-  return tiles_over(max(key - band.offset - band.right, 0),
-                    min(last_key - band.offset + band.left, band.queries - 1), tile);
+  return tiles_over(max(band.first_query(key), 0), min(band.last_query(last_key), band.queries - 1),
+                    tile);
 }
 
 // Whether a tile hides any key from any query. Most tiles do not, and need no masking.
@@ -81,7 +83,20 @@ FA_DEVICE bool is_partial(Band const& band, int query, int rows, int key, int co
   return kCustomMask || key + cols - 1 > band.last_key(query) ||
          key < band.first_key(query + rows - 1);
 }
+
+// The key tiles that are not partial.
+FA_DEVICE TileRange whole_key_tiles(Band const& band, int query, int rows, int tile) {
+  if (kCustomMask) return {0, 0};
+  return {tiles_in(max(band.first_key(query + rows - 1), 0), tile),
+          max(band.last_key(query) + 1, 0) / tile};
+}
 // endregion
+
+FA_DEVICE bool between(int x, int low, int high, int origin) {
+  // Unsigned, so that the compiler cannot cancel the origin again.
+  auto from_origin = [&](int y) { return int(unsigned(y) - unsigned(origin)); };
+  return from_origin(low) <= from_origin(x) && from_origin(x) <= from_origin(high);
+}
 
 // region: apply_mask
 template <class Scores, int Rows, int Cols>
@@ -91,9 +106,13 @@ FA_DEVICE void apply_mask(Scores&& scores, Band const& band, Positions<Rows, Col
   for (int r = 0; r < Rows; ++r) {
 #pragma unroll
     for (int c = 0; c < Cols; ++c) {
-      bool seen = band.sees(at.query[r], at.key[c]) &&
-                  custom_mask(at.batch, at.head[r], at.query[r], at.key[c]);
-      if (!seen) scores(r, c) = hidden;
+      // band.sees(query, key), counted from the thread's first key, or if it has more queries than
+      // keys, its first query. Those distances are constants, and the bounds are shared by many.
+      int query = at.query[r], key = at.key[c];
+      bool seen = Cols >= Rows
+                      ? between(key, band.first_key(query), band.last_key(query), at.key[0])
+                      : between(query, band.first_query(key), band.last_query(key), at.query[0]);
+      if (!seen || !custom_mask(at.batch, at.head[r], query, key)) scores(r, c) = hidden;
     }
   }
 }

@@ -25,6 +25,7 @@ FA_DEVICE Span span_of(Lengths const& lengths, int batch) {
 struct Sequence {
   Span queries, keys;
 
+  Sequence() = default;
   FA_DEVICE Sequence(Problem const& problem, int batch)
       : queries(span_of(problem.queries, batch)), keys(span_of(problem.keys, batch)) {}
 

@@ -11,6 +11,10 @@
 #define LAZY_RESCALE 1
 #endif
 
+#ifndef INTEGER_MAX
+#define INTEGER_MAX 0  // see bound_of_row
+#endif
+
 namespace fa {
 
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -32,6 +36,29 @@ FA_DEVICE float sum_over_row(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 // endregion
+
+// The largest of a lane's scores in row r. Four chains, since each step waits for the one before.
+template <class Scores>
+FA_DEVICE float top_of_row(Scores&& scores, int r) {
+  float top[4] = {scores(r, 0), scores(r, 1), scores(r, 2), scores(r, 3)};
+#pragma unroll
+  for (int c = 4; c < scores.kCols; ++c) top[c % 4] = fmaxf(top[c % 4], scores(r, c));
+  return fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3]));
+}
+
+// At least top_of_row, and equal to it if that is positive. Hopper takes the maximum of three
+// integers in one instruction, and positive floats are ordered as their bits are.
+template <class Scores>
+FA_DEVICE float bound_of_row(Scores&& scores, int r) {
+  if (!INTEGER_MAX) return top_of_row(scores, r);
+  int top[2] = {};
+#pragma unroll
+  for (int c = 0; c < scores.kCols; c += 2) {
+    int& chain = top[c / 2 % 2];
+    chain = __vimax3_s32(chain, __float_as_int(scores(r, c)), __float_as_int(scores(r, c + 1)));
+  }
+  return __int_as_float(max(top[0], top[1]));
+}
 
 // region: softmax_state
 // A row's weights are exp(scale * (score - reference)). Any reference gives the same softmax; one
@@ -61,23 +88,21 @@ struct Softmax {
   // region: softmax_step
   // A tile takes three calls. First: moves the references if these scores require it.
   template <class Scores>
-  FA_DEVICE void observe(Scores&& scores) {
-    float top[Rows];
-    bool stale = false;
+  FA_DEVICE void observe(Scores&& scores, bool first_tile = false) {
+    moved = true;
+    if (LAZY_RESCALE && !first_tile) {
+      bool stale = false;
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) {
-      top[r] = scores(r, 0);
-#pragma unroll
-      for (int c = 1; c < scores.kCols; ++c) top[r] = fmaxf(top[r], scores(r, c));
-      shift[r] = reference[r] * scale_log2;
-      stale |= top[r] * scale_log2 - shift[r] > kLag || fabsf(shift[r]) > kHuge;
+      for (int r = 0; r < Rows; ++r) {
+        shift[r] = reference[r] * scale_log2;
+        stale |= bound_of_row(scores, r) * scale_log2 - shift[r] > kLag || fabsf(shift[r]) > kHuge;
+      }
+      moved = __any_sync(kAllLanes, stale);
     }
-
-    moved = !LAZY_RESCALE || __any_sync(kAllLanes, stale);
     if (!moved) return;
 #pragma unroll
     for (int r = 0; r < Rows; ++r) {
-      float maximum = fmaxf(reference[r], max_over_row(top[r]));
+      float maximum = fmaxf(reference[r], max_over_row(top_of_row(scores, r)));
       correction[r] = fast_exp2((reference[r] - maximum) * scale_log2);
       reference[r] = maximum;
       sum[r] *= correction[r];

@@ -109,6 +109,6 @@ def on(*targets, full=()):
 
 
 # Head dim 64 with a band, GQA or packed sequences, which every kernel runs.
-every_kernel = on(FP32, SM80, SM75)
+every_kernel = on(FP32, SM80, SM75, SM90)
 # Softcap, ALiBi, masks, dropout, caches and other head dims.
 general_kernels = on(FP32, SM80, full=[SM75])

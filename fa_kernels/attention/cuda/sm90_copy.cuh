@@ -1,0 +1,89 @@
+// Moves rows of one head between global and shared memory with TMA.
+#pragma once
+
+#include "sm90_mma.cuh"
+
+namespace fa {
+
+// region: rows
+// One sequence's rows of one head, in a tensor map of (column, row, head, outer).
+//
+// TMA reads zeros beyond the end of a dimension and drops writes there, which takes care of ragged
+// tiles. But packed sequences end where the next begins. So their map is a window of `longest`
+// rows, whose outer coordinate slides it until it ends where the sequence does.
+struct Rows {
+  int first, head, outer;
+
+  FA_DEVICE Rows(Lengths const& lengths, Span span, int batch, int head)
+      : first(lengths.longest - span.length),
+        head(head),
+        outer(lengths.offsets ? span.start + span.length : batch) {}
+};
+
+// One thread starts the copy of a tile from `row` on. Its bytes count toward `landed`.
+template <class Tile>
+FA_DEVICE void load_tile(Tile& tile, CUtensorMap const& map, Rows rows, int row, Mbarrier& landed) {
+#pragma unroll
+  for (int s = 0; s < Tile::kSlabs; ++s) {
+    tma_load(tile.slabs[s], map, landed, {s * kSlab, rows.first + row, rows.head, rows.outer});
+  }
+}
+
+// The same, as item n of a ring of such tiles.
+template <class Tile, int kStages>
+FA_DEVICE void load_item(Tile (&tiles)[kStages], Ring<kStages>& ring, uint32_t n,
+                         CUtensorMap const& map, Rows rows, int row) {
+  load_tile(tiles[ring.stage(n)], map, rows, row, ring.acquire(n, Tile::kBytes));
+}
+// endregion
+
+// Fetches a tile into L2, for a load that must wait for its buffer.
+template <int kColumns>
+FA_DEVICE void prefetch_tile(CUtensorMap const& map, Rows rows, int row) {
+#pragma unroll
+  for (int c = 0; c < kColumns; c += kSlab) {
+    tma_prefetch(map, {c, rows.first + row, rows.head, rows.outer});
+  }
+}
+
+// A warp may write its staging buffer once TMA has read what it held before.
+FA_DEVICE void reclaim_staging() {
+  if (elect_one()) store_wait_read();
+  __syncwarp();
+}
+
+// When the whole warp has written its staging buffer, one lane runs `start`.
+template <class Start>
+FA_DEVICE void send_staging(Start start) {
+  fence_async_shared();
+  __syncwarp();
+  if (elect_one()) {
+    start();
+    store_commit();
+  }
+}
+
+// region: store_rows
+// Writes a warpgroup's 64 rows from (row, column) on. Each warp sends its own 16 through a staging
+// buffer of its own, as many columns at a time as that holds, so no warp waits for another.
+template <class Element, int K, int Cols>
+FA_DEVICE void store_rows(Thread thread, Fragment<Element, K> const& values,
+                          Tile<16, Cols>& staging, CUtensorMap const& map, Rows rows, int row,
+                          int column = 0) {
+  row += rows.first + 16 * thread.warp;
+#pragma unroll
+  for (int done = 0; done < K; done += Cols) {
+    reclaim_staging();
+#pragma unroll
+    for (int c = 0; c < Cols; c += 16) values.store(thread.lane, (done + c) / 16, staging, 0, c);
+    send_staging([&] {
+#pragma unroll
+      for (int c = 0; c < Cols; c += kSlab) {
+        tma_store(map, staging.slabs[c / kSlab], {column + done + c, row, rows.head, rows.outer});
+      }
+    });
+  }
+}
+// endregion
+
+}  // namespace fa

@@ -1,0 +1,260 @@
+// Attention's forward pass for Hopper: TMA loads, WGMMA multiplies, and warps with one job each.
+//
+// A block stays on its SM and takes one job after another: kM queries of one head. Its producer
+// streams Q, K and V through rings of shared buffers. Each consumer warpgroup owns 64 of the
+// queries, and for each tile of kN keys it computes
+//
+//     S = Q Kᵀ   (Tensor Cores)     P = softmax step of S   (FMA, exp)     O += P V   (Tensor
+//     Cores)
+//
+// The softmax must hide behind multiplies, and does so in three ways:
+//   OVERLAP    a warpgroup starts this tile's S together with the last tile's P V, and works on S
+//              while P V still runs;
+//   PINGPONG   warpgroups take turns at the Tensor Cores, so one multiplies while others don't;
+//   and the stream of tiles runs on from one job into the next, with no pause to fill or drain it.
+#include "sm90_copy.cuh"
+#include "sm90_jobs.cuh"
+#include "softmax.cuh"
+
+using namespace fa;
+
+// region: shared
+using Element = ELEMENT;
+constexpr int kConsumers = CONSUMERS, kM = 64 * kConsumers, kN = BLOCK_N, kD = HEAD_DIM;
+
+struct Shared {
+  Tile<kM, kD> q[Q_STAGES];
+  Tile<kN, kD> k[STAGES], v[STAGES];
+  Tile<16, STAGING_COLUMNS> o[4 * kConsumers];  // one for each warp
+  Ring<Q_STAGES> q_ring;
+  Ring<STAGES> k_ring, v_ring;
+  Mailbox mailbox;
+};
+
+struct Maps {
+  CUtensorMap const &q, &k, &v;
+};
+// endregion
+
+// region: producer
+FA_DEVICE Job plan(Problem const& problem, Work work) {
+  Sequence sequence(problem, work.batch);
+  Band band(problem, sequence);
+  // Jobs are cut from the end, where queries see the most keys, so the short one is the cheapest.
+  int end = 64 * tiles_in(band.queries, 64) - work.rank * kM;
+  Span rows{max(end - kM, 0), min(end, kM)};
+  TileRange range = key_tiles(band, rows.start, rows.length, kN);
+  if (range.begin == range.end) {  // No keys: take a tile beyond them, all zeros and all masked.
+    range = {tiles_in(band.keys, kN), tiles_in(band.keys, kN) + 1};
+  }
+  return {work.batch, work.head, rows, sequence, range};
+}
+
+// One warp draws the jobs and loads their Q, one streams K, and one V. None holds up another.
+FA_DEVICE void produce(Shared& shared, Problem const& problem, Queue const& queue, Maps maps,
+                       int warp) {
+  if (warp == 0 && elect_one()) {
+    queue.serve(
+        shared.mailbox, problem.batch, [&](Work work) { return plan(problem, work); },
+        [&](Job const& job, uint32_t n) {
+          Rows queries(problem.queries, job.sequence.queries, job.batch, job.head);
+          load_item(shared.q, shared.q_ring, n, maps.q, queries, job.rows.start);
+        });
+  }
+  auto stream = [&](auto& buffers, auto& ring, CUtensorMap const& map) {
+    uint32_t tiles = 0;
+    shared.mailbox.for_each([&](Job const& job) {
+      Rows keys(problem.keys, job.sequence.keys, job.batch, job.head / problem.group);
+#pragma unroll 1
+      for (int n = job.others.begin; n < job.others.end; ++n, ++tiles) {
+        if (elect_one()) load_item(buffers, ring, tiles, map, keys, n * kN);
+      }
+    });
+  };
+  if (warp == 1) stream(shared.k, shared.k_ring, maps.k);
+  if (warp == 2) stream(shared.v, shared.v_ring, maps.v);
+}
+// endregion
+
+// region: turns
+// Consumer c waits at named barrier 1 + c until the one before it has started its multiplies.
+struct Turns {
+  int self;
+
+  FA_DEVICE void wait() const {
+    if (PINGPONG) named_sync(1 + self, 2 * kWarpgroup);
+  }
+  FA_DEVICE void pass() const {
+    if (PINGPONG) named_arrive(1 + (self + 1) % kConsumers, 2 * kWarpgroup);
+  }
+};
+// endregion
+
+struct Consumer {
+  Shared& shared;
+  Problem const& problem;
+  int index;  // which 64 of a job's queries
+  Thread thread;
+  uint32_t jobs = 0, tiles = 0;  // finished so far; they number the items of the rings
+  Ticket ticket;                 // the current job
+  TileRange range, whole;        // its key tiles, and those of them that need no mask
+  Fragment<Element, kN> p;       // (64, kN), of the tile before
+  Accumulator<kD> o;             // (64, kD)
+
+  FA_DEVICE int first_query(Job const& job) const { return job.rows.start + 64 * index; }
+
+  // Takes the next job, if there is one, and waits for its Q.
+  FA_DEVICE bool next_job() {
+    ticket = shared.mailbox.take(jobs);
+    Job job = ticket.open();
+    if (!job.exists()) return false;
+    range = job.others;
+    whole = whole_key_tiles(Band(problem, job.sequence), first_query(job), 64, kN);
+    shared.q_ring.wait(jobs);
+    return true;
+  }
+
+  // region: multiplies
+  FA_DEVICE void start_scores(Accumulator<kN>& s) {
+    start_product<Element, kD, false>(s, shared.q[jobs % Q_STAGES].operand(64 * index),
+                                      shared.k[tiles % STAGES].operand());
+  }
+
+  FA_DEVICE void start_output() {
+    start_product<Element, kN, true>(o, p, shared.v[(tiles - 1) % STAGES].transposed());
+  }
+
+  FA_DEVICE void await_output() {
+    await_products<0>(o, p);
+    release(shared.v_ring, tiles - 1);
+  }
+  // endregion
+
+  // region: weights
+  // Turns the scores of key tile n into softmax weights.
+  FA_DEVICE void weigh(Accumulator<kN>& s, Softmax<2>& softmax, int n, bool first) {
+    release(shared.k_ring, tiles);
+    if (n + 1 == range.end) release(shared.q_ring, jobs);
+    if (n < whole.begin || n >= whole.end) {
+      Job job = ticket.open();
+      auto at = positions_of(s.where(thread), job.batch, job.head, first_query(job), n * kN);
+      apply_mask(s, Band(problem, job.sequence), at);
+    }
+    softmax.observe(s, first);
+    softmax.exponentiate(s);
+    // Only the next step needs V. Waiting here keeps ptxas from moving the wait for P V up, ahead
+    // of the exponentials that should hide behind it: it does not move that across a branch.
+    shared.v_ring.wait(tiles);
+  }
+  // endregion
+
+  // region: step
+  // Computes the weights of key tile n, and adds the tile before it to O.
+  FA_DEVICE void step(Softmax<2>& softmax, int n, bool first) {
+    Accumulator<kN> s;  // (64, kN)
+    Turns turns{index};
+    shared.k_ring.wait(tiles);
+    turns.wait();
+    if (OVERLAP) {
+      start_scores(s);
+      start_output();
+      turns.pass();
+      await_products<1>(s);
+      weigh(s, softmax, n, first);
+      await_output();
+    } else {
+      start_output();
+      await_output();
+      start_scores(s);
+      turns.pass();
+      await_products<0>(s);
+      weigh(s, softmax, n, first);
+    }
+    p.round(s);
+    ++tiles;
+  }
+  // endregion
+
+  // region: finish
+  FA_DEVICE void finish(Softmax<2>& softmax, Job const& job, CUtensorMap const& out, float* lse) {
+    if (64 * index >= job.rows.length) return;
+    Span span = job.sequence.queries;
+    Fragment<Element, kD> result;
+    softmax.finish(o);
+    result.round(o);
+    store_rows(thread, result, shared.o[4 * index + thread.warp], out,
+               Rows(problem.queries, span, job.batch, job.head), first_query(job));
+    lse += lse_index(problem, span, job.batch, job.head);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      int query = first_query(job) + o.where(thread).row(r);
+      if (thread.lane % 4 == 0 && query < span.length) lse[query] = softmax.lse(r);
+    }
+  }
+  // endregion
+
+  // region: consumer
+  FA_DEVICE void run(CUtensorMap const& out, float* lse) {
+    if (!next_job()) return;
+    Turns turns{index};
+    if (index == kConsumers - 1) turns.pass();
+
+    // The block's very first tile has none before it.
+    Softmax<2> softmax(problem.scale);
+    Accumulator<kN> s;
+    shared.k_ring.wait(tiles);
+    start_scores(s);
+    await_products<0>(s);
+    weigh(s, softmax, range.begin, true);
+    p.round(s);
+    ++tiles;
+
+    Ticket ending;
+    while (true) {
+      o.clear();
+#pragma unroll 1
+      for (int n = range.begin + 1; n < range.end; ++n) {
+        step(softmax, n, false);
+        softmax.rescale(o);
+      }
+      ending = ticket;
+      ++jobs;
+      if (!next_job()) break;
+      // The next job's first step completes this job's O.
+      Softmax<2> fresh(problem.scale);
+      step(fresh, range.begin, true);
+      finish(softmax, ending.open(), out, lse);
+      softmax = fresh;
+    }
+
+    // And the very last tile has none after it.
+    start_output();
+    await_output();
+    finish(softmax, ending.open(), out, lse);
+    if (index == 0) turns.wait();
+  }
+  // endregion
+};
+
+// region: kernel
+extern "C" __global__ void __launch_bounds__(kWarpgroup * (1 + kConsumers), 1)
+    attention_forward(const __grid_constant__ CUtensorMap q, const __grid_constant__ CUtensorMap k,
+                      const __grid_constant__ CUtensorMap v,
+                      const __grid_constant__ CUtensorMap out,
+                      const __grid_constant__ Problem problem, const __grid_constant__ Queue queue,
+                      float* lse) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  if (threadIdx.x == 0) {
+    constexpr int kWarps = 4 * kConsumers;  // each releases a buffer for itself
+    shared.q_ring.init(kWarps);
+    shared.k_ring.init(kWarps);
+    shared.v_ring.init(kWarps);
+    shared.mailbox.ring.init(kWarps + 2);
+    fence_barrier_init();
+  }
+  __syncthreads();
+  specialize<kConsumers>([&](int warp) { produce(shared, problem, queue, {q, k, v}, warp); },
+                         [&](int index) { Consumer{shared, problem, index}.run(out, lse); });
+}
+// endregion

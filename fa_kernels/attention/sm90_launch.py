@@ -1,0 +1,126 @@
+"""Launches one plan of the Hopper kernels."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fa_kernels import jit
+from fa_kernels.attention import arguments
+from fa_kernels.attention.problem import Problem
+from fa_kernels.attention.sm90_plan import BackwardPlan, ForwardPlan, compiled
+from fa_kernels.jit import recording
+
+_WARPGROUP = 128
+_SLAB = 64  # columns of a TMA box
+_WARP_ROWS = 16  # rows that a warp stores
+_EDGE_THREADS = 256
+
+
+class Queue(NamedTuple):
+    schedule: arguments.Schedule
+    length: jit.UInt32
+    drawn: jit.Pointer
+
+
+class Scratch(NamedTuple):
+    terms: jit.Pointer
+    dq: jit.Pointer
+    tiles_of_head: jit.Int64
+
+
+def _map(x: Tensor, longest: int, rows: int) -> jit.TensorMap:
+    """The map that `fa::Rows` expects, with boxes of `rows` rows."""
+    shape, strides = x.shape, x.stride()
+    if len(shape) == 4:
+        offset, outer, outer_stride = 0, shape[0], strides[0]
+    else:
+        offset, outer, outer_stride = -longest * strides[0], shape[0] + 1, strides[0]
+    window = (
+        (outer, shape[-2], longest, shape[-1]),
+        (outer_stride, strides[-2], strides[-3], 1),
+        offset,
+    )
+    return jit.TensorMap(x, (1, 1, rows, _SLAB), 128, as_strided=window)
+
+
+_counters: dict[tuple[int, int], Tensor] = {}
+
+
+def _counter(device: torch.device) -> Tensor:
+    """A zero for `Queue.drawn`. Kernels leave it zero, so the launches of a stream can share it."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    key = (device.index, torch._C._cuda_getCurrentRawStream(device.index))
+    if key not in _counters:
+        _counters[key] = torch.zeros(1, dtype=torch.int32, device=device)
+    return _counters[key]
+
+
+def _queue(
+    problem: Problem, persistent: bool, heads: int, tiles: int, head_bytes: int
+) -> tuple[int, Queue]:
+    """The number of blocks, and their queue of `tiles` jobs for each head."""
+    device = problem.q.device
+    jobs, schedule = arguments.schedule(problem.batch, heads, tiles, head_bytes)
+    blocks = min(jobs, jit.multiprocessors(device)) if persistent else jobs
+    return blocks, Queue(schedule, jobs, recording.fetch(_counter, device))
+
+
+def forward(plan: ForwardPlan, problem: Problem, out: Tensor, lse: Tensor) -> None:
+    """Fill `out` and `lse` with this variant of the kernel."""
+    sq, sk, m, n = problem.seqlen_q, problem.seqlen_k, plan.block_m, plan.block_n
+    head_bytes = max(1, 4 * sk * plan.head_dim * problem.kv_heads // problem.heads)
+    blocks, queue = _queue(problem, plan.persistent, problem.heads, -(-sq // m), head_bytes)
+    kernel = compiled(plan, out.dtype).attention_forward
+    kernel[blocks, _WARPGROUP * (1 + plan.consumers), plan.shared_bytes](
+        _map(problem.q, sq, m),
+        _map(problem.k, sk, n),
+        _map(problem.v, sk, n),
+        _map(out, sq, _WARP_ROWS),
+        arguments.problem_struct(problem),
+        queue,
+        lse,
+    )
+
+
+def backward(
+    plan: BackwardPlan,
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+) -> None:
+    """Fill `dq`, `dk` and `dv` with this variant of the kernels."""
+    sq, sk, m, n = problem.seqlen_q, problem.seqlen_k, plan.block_m, plan.block_n
+    batch, heads, d = problem.batch, problem.heads, plan.head_dim
+    module, struct = compiled(plan, out.dtype), arguments.problem_struct(problem)
+
+    query_tiles = -(-sq // m)
+    of_head = batch * query_tiles if problem.cu_seqlens_q is None else len(dq) // m + batch + 1
+    scratch = Scratch(
+        lse.new_empty((heads, of_head, 2, m)), lse.new_empty((heads, of_head, m, d)), of_head
+    )
+    edge_blocks = arguments.schedule(batch, heads, query_tiles, 1)[0]
+    module.prepare_backward[edge_blocks, _EDGE_THREADS](
+        struct, scratch, arguments.view(out), arguments.view(dout), lse
+    )
+
+    head_bytes = 8 * sq * d * heads // problem.kv_heads  # Q, dO and the sums of dQ
+    blocks, queue = _queue(problem, plan.persistent, problem.kv_heads, -(-sk // n), head_bytes)
+    module.attention_backward[blocks, _WARPGROUP * (1 + plan.consumers), plan.shared_bytes](
+        _map(problem.q, sq, m),
+        _map(problem.k, sk, n),
+        _map(problem.v, sk, n),
+        _map(dout, sq, m),
+        _map(dk, sk, _WARP_ROWS),
+        _map(dv, sk, _WARP_ROWS),
+        struct,
+        queue,
+        scratch,
+    )
+    pieces = max(2, d // _SLAB)
+    module.finish_backward[edge_blocks, _WARPGROUP * pieces](_map(dq, sq, m), struct, scratch)

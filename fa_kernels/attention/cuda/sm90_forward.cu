@@ -225,6 +225,7 @@ struct Consumer {
       step(fresh, range.begin, true);
       finish(softmax, ending.open(), out, lse);
       softmax = fresh;
+      __syncwarp();  // or ptxas takes the whole loop for divergent
     }
 
     // And the very last tile has none after it.

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import platform
 import re
 import shutil
@@ -19,7 +20,16 @@ _FLAGS = (
     *("-fvisibility=hidden", "-fno-strict-aliasing", "-fwrapv"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
 )
-_LOCK = threading.Lock()
+_lock = threading.Lock()
+
+
+def _forget_lock() -> None:
+    """A process forked during the build has no thread that would release the lock."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_lock)
 
 
 def prepare() -> None:
@@ -29,7 +39,7 @@ def prepare() -> None:
 
 def core() -> ctypes.CDLL:
     """The loaded core."""
-    with _LOCK:
+    with _lock:
         return _load()
 
 

@@ -45,7 +45,7 @@ class Event(IntEnum):
     MBARRIER_PASS = 7  # shared address, phases completed so far
     MBARRIER_PHASE = 8  # shared address, the phase that has just completed
     TMA_LOAD = 9  # shared address, bytes; at its issue
-    TMA_LOADED = 10  # shared address, bytes; when they land
+    TMA_LOADED = 10  # shared address, bytes; in each receiving block, straight after the issue
     TMA_STORE = 11  # shared address, bytes; at its issue
     TMA_STORED = 12  # cp.async.bulk.wait_group: -, groups left in flight
     WGMMA = 13  # shared address of B, N

@@ -92,6 +92,8 @@ def test_integers(apply, name, type):
         ("dp4a.s32.u32 d, 0xFF010203, 0x80010101, 200", 78),
         ("dp2a.hi.u32.u32 d, 0x00020003, 0x05040000, 1", 23),
         ("sad.s32 d, -3, 4, 10", 17),
+        ("vabsdiff4.u32.u32.u32 d, 0x01FF0005, 0x0300FF05, 0", 0x02FFFF00),
+        ("vabsdiff2.s32.s32.s32.add d, 0xFFFF0005, 0x00030001, 10", 18),
         ("mul24.hi.u32 d, 0x1FFFFFF, 0x10000", 0xFFFFFF),
         ("add.sat.s32 d, 0x7FFFFFFF, 5", 0x7FFFFFFF),
         ("max.s16x2.relu d, 0xFFFF0005, 0xFFFE0007", 7),

@@ -69,6 +69,7 @@ Result integer_value(const Instr& in, const u64* v) {
   u64 a = extend(v[0], type), b = extend(v[1], type), c = v[2];
   i128 x = widen(a, type), y = widen(b, type);
   u64 carry = in.has(Flag::CarryIn) ? v[in.srcs - 1] : 0;
+  u32 field_limit = bits == 64 ? ~0u : 0xFF;  // The manual says 0xFF for both; the GPU differs.
   switch (in.fn) {
     case Fn::Add:
       return in.has(Flag::Sat) ? saturate_s32(x + y) : add_with_carry(a, b, carry, bits);
@@ -120,11 +121,11 @@ Result integer_value(const Instr& in, const u64* v) {
       return reversed;
     }
     case Fn::Bfe:
-      return extract_field(type, a, v[1] & 0xFF, c & 0xFF);
+      return extract_field(type, a, v[1] & field_limit, c & field_limit);
     case Fn::Bfi: {
-      u32 position = c & 0xFF;
+      u32 position = c & field_limit;
       if (position >= bits) return b;
-      u64 field = low_bits(v[3] & 0xFF) << position;
+      u64 field = low_bits(v[3] & field_limit) << position;
       return (b & ~field) | (a << position & field);
     }
     case Fn::Fns:
@@ -137,14 +138,13 @@ Result integer_value(const Instr& in, const u64* v) {
     case Fn::Dp4a:
     case Fn::Dp2a:
       return dot_product(in, v[0], v[1], c);
-    case Fn::AbsDiff4: {
-      u32 bytes = 0, sum = c;
-      for (u32 shift = 0; shift < 32; shift += 8) {
-        Type byte = is_signed(type) ? Type::S8 : Type::U8;
-        u32 distance = __builtin_abs(i32(extend(a >> shift, byte) - extend(b >> shift, byte)));
-        bytes |= distance << shift, sum += distance;
+    case Fn::AbsDiff: {  // Of the bytes or halves that `from` names.
+      u32 packed = 0, sum = c;
+      for (u32 shift = 0; shift < 32; shift += bits_of(in.from)) {
+        i32 difference = extend(a >> shift, in.from) - extend(b >> shift, in.from);
+        packed |= u32(__builtin_abs(difference)) << shift, sum += __builtin_abs(difference);
       }
-      return in.mode == Fn::Add ? sum : bytes;
+      return in.mode == Fn::Add ? sum : packed;
     }
     case Fn::And:
       return a & b;

@@ -117,7 +117,7 @@ enum class Fn : u8 {
   Slct,
   Mapa,
   IsSpace,
-  AbsDiff4,
+  AbsDiff,
   Rcp,
   Sqrt,
   Rsqrt,

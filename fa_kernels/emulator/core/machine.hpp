@@ -296,6 +296,7 @@ struct Product {
   u32 m, n, k;
   Type a, b, c;
   bool saturate;
+  bool coarse = false;  // wgmma keeps fewer bits for FP8.
 };
 void multiply(const Product& product, const u32* a, const u32* b, u32* c);
 

@@ -99,7 +99,7 @@ void store_matrix(Machine& m) {
 
 void move_matrix(Machine& m) { transpose_8x8(m.slot(m.dst(0)), m.slot(m.src(0))); }
 
-// `type` is D's and `from` is C's.
+// `type` is D's and `from` is C's. K is taken in `count` steps, and A's table has them one by one.
 void mma(Machine& m) {
   const Instr& in = *m.in;
   const MmaShape& s = *reinterpret_cast<const MmaShape*>(m.tables + in.target);
@@ -125,7 +125,11 @@ void mma(Machine& m) {
   if (in.from == Type::F16) {
     for (u32 i = 0; i < outputs; ++i) matrix_c[i] = bits_as<u32>(from_f16(matrix_c[i]));
   }
-  multiply(product, matrix_a, matrix_b, matrix_c);
+  product.k /= in.count;
+  for (u32 step = 0; step < in.count; ++step) {
+    multiply(product, matrix_a + step * s.m * product.k, matrix_b + step * product.k * s.n,
+             matrix_c);
+  }
   if (in.type == Type::F16) {
     for (u32 i = 0; i < outputs; ++i) c.as<u16>()[table[i]] = to_f16(bits_as<float>(matrix_c[i]));
   } else {

@@ -10,7 +10,7 @@ namespace {
 using Floats = float __attribute__((vector_size(32), aligned(4)));
 using Ints = i32 __attribute__((vector_size(32), aligned(4)));
 
-constexpr i32 kKeptBits = 25;
+constexpr i32 kKeptBits = 25, kCoarseBits = 13;
 constexpr i32 kZeroExponent = -1000, kSpecialExponent = 5000;  // The latter: infinity or NaN.
 constexpr u32 kMaxA = 64 * 32, kMaxB = 32 * 256;
 
@@ -42,14 +42,15 @@ void unpack_factors(Type type, const u32* __restrict bits, u32 size, float* __re
 __attribute__((noinline)) float dot(const Product& p, const float* a, const float* b, float c,
                                     i32 top) {
   bool special = top > kSpecialExponent / 2;
-  double scale = special ? 1 : power_of_two(kKeptBits - max(top, -300));
+  double scale = special ? 1 : power_of_two((p.coarse ? kCoarseBits : kKeptBits) - max(top, -300));
   auto kept = [&](double term) { return special ? term : __builtin_trunc(term * scale); };
   double sum = kept(c) + 0.0;
   for (u32 k = 0; k < p.k; ++k) sum += kept(double(a[k]) * b[k * p.n]);
   sum /= scale;
   if (p.c == Type::F16) return decode(encode(sum, Type::F16), Type::F16);
   Round round = __builtin_fabs(sum) >= 0x1p128 ? Round::Nearest : Round::Zero;
-  return bits_as<float>(u32(encode(sum, Type::F32, round)));
+  u32 dropped = p.coarse && !special ? 23 - kCoarseBits : 0;
+  return bits_as<float>(u32(encode(sum, Type::F32, round) >> dropped << dropped));
 }
 
 // Eight neighbouring outputs.

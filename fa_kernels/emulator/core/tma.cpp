@@ -48,7 +48,8 @@ class Transfer {
     }
     if (start[0] * map.itemsize % 16) fail(m_, "box start", lane_, {{"value", start[0]}});
     if (m_.in->fn != Fn::None && type_ == Type::None) fail(m_, "bad tensor map", lane_);
-    u32 row_bytes = map.box[0] * map.itemsize;
+    // A row takes the whole span of its swizzle, even if it does not fill it.
+    u32 row_bytes = map.box[0] * map.itemsize, pitch = max(row_bytes, swizzle_);
     auto clipped = [&](i64 at) {
       return u32(max<i64>(0, min<i64>(map.box[0], at))) * map.itemsize;
     };
@@ -61,7 +62,7 @@ class Transfer {
         inside &= at < map.dims[d];
         address += at * map.strides[d];
       }
-      row(tile_.offset + r * row_bytes, row_bytes, address, begin, inside ? end : begin);
+      row(tile_.offset + r * pitch, row_bytes, address, begin, inside ? end : begin);
     }
   }
 
@@ -75,7 +76,7 @@ class Transfer {
     u8* global = begin < end ? touch_global(address + begin, end - begin) : nullptr;
     for (u32 at = 0; at < bytes; at += 16) {
       SharedPlace chunk = {tile_.block, swizzled(offset + at, swizzle_)};
-      if (chunk.offset + 16 > m_.shared_bytes) find_shared(m_, chunk.offset, 16, lane_, Use::Write);
+      if (swizzle_) find_shared(m_, chunk.offset, 16, lane_, loads_ ? Use::Write : Use::Read);
       u32 valid = at >= begin && at < end ? min(16u, end - at) : 0;
       if (loads_ || valid) watch_shared(m_, *chunk.block, chunk.offset, loads_ ? 16 : valid, who_);
       if (loads_) memset(chunk.host(), 0, 16);

@@ -87,6 +87,7 @@ void run_wgmma(Machine& m, Warp* warps) {
   u32 pc = m.pc(), time = tick(m);
   Product p = {64,      8u * in.count,          256 / bits_of(in.from), in.from, Type(in.target),
                in.type, in.has(Flag::SatFinite)};
+  p.coarse = p.k == 32;
   bool a_in_registers = in.mode == Fn::Mov;
   m.select(warps[0], pc);
   auto value = [&](u32 source) { return m.get(m.src(source), 0); };

@@ -157,13 +157,13 @@ def _dot_product(op: Opcode) -> Form:
     return form
 
 
-@decodes("vabsdiff4")
+@decodes("vabsdiff2", "vabsdiff4")
 def _absolute_differences(op: Opcode) -> Form:
-    op.need("u32", "s32")
-    form = _integer("AbsDiff4", op.need(op.need("u32", "s32")), "b32", "b32", "b32", "b32")
-    form.mode = op.take("add") or "None"
-    if form.type == "u32":
-        op.take("sat")  # A difference of unsigned bytes always fits.
+    result, type = op.need("u32", "s32"), op.need("u32", "s32")
+    form = _integer("AbsDiff", op.need(type), "b32", "b32", "b32", "b32")
+    form.source, form.mode = f"{type[0]}{32 // int(op.name[-1])}", op.take("add") or "None"
+    if result == "u32":
+        op.take("sat")  # A distance always fits an unsigned result.
     return form
 
 

@@ -41,12 +41,12 @@ from fa_kernels.emulator.isa import Flag, Op
 _BUILTINS = {"vprintf": "Printf", "__assertfail": "Assert", "malloc": "Malloc", "free": "Free"}
 _BUILTIN_PARAMETERS = {"Printf": 2, "Assert": 5, "Malloc": 1, "Free": 1}
 _CLOCKS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
-_COSTS = {"Vector": 6, "VectorModal": 25, "Branch": 6, "Nop": 2, "Converge": 2, "LoadParam": 10}
-_COSTS |= {"Load": 200, "Store": 400, "Atomic": 900, "Copy": 800, "LoadMatrix": 400}
-_COSTS |= {"StoreMatrix": 500, "Collective": 300, "Barrier": 300, "Call": 400, "Return": 400}
+_COSTS = {"Vector": 10, "VectorModal": 40, "Branch": 8, "Nop": 4, "Converge": 4, "LoadParam": 20}
+_COSTS |= {"Load": 300, "Store": 1200, "Atomic": 1500, "Copy": 2000, "LoadMatrix": 1200}
+_COSTS |= {"StoreMatrix": 1200, "Collective": 600, "Barrier": 600, "Call": 600, "Return": 600}
 _DEFAULT_COST = 40
 # The columns of a row, as in isa.INSTR.
-_OP, _SPACE, _FLAGS, _TARGET, _DSTS, _SRCS, _OFFSET = 0, 6, 8, 9, 12, 13, 16
+_OP, _SPACE, _FLAGS, _TARGET, _COST, _DSTS, _SRCS, _OFFSET = 0, 6, 8, 9, 11, 12, 13, 16
 _GUARDED, _VOLATILE = Flag.bits("Guarded"), Flag.bits("Volatile")
 
 
@@ -284,7 +284,7 @@ class Assembler:
             if name in self.frame_names:
                 row[_SPACE] = isa.Space.Local
             elif dsts and 0 <= at <= self.image.parameter_bytes - size * form.count:
-                row[_OP], row[_OFFSET], row[_TARGET + 2] = Op.LoadParam, at, _COSTS["LoadParam"]
+                row[_OP], row[_OFFSET], row[_COST] = Op.LoadParam, at, _COSTS["LoadParam"]
             else:
                 row[_SPACE] = isa.Space.Generic
         elif dsts and (form.op == "Atomic" or form.count > 1):

@@ -58,17 +58,20 @@ def _move_matrix(op: Opcode) -> Form:
     return Form(name, args, space=space(op), count=count, flags=flags)
 
 
-def _product(op: Opcode, types: list[str], layouts: list[np.ndarray], least: int = 1) -> Form:
+def _product(
+    op: Opcode, types: list[str], layouts: list[np.ndarray], least: int = 1, steps: int = 1
+) -> Form:
     """`types` and `layouts` are A's, B's, C's and D's. A and B have at least `least` registers."""
     (m, k), n = layouts[0].shape, layouts[1].shape[1]
     counts = [_registers(layout, type) for layout, type in zip(layouts, types, strict=True)]
     counts[:2] = max(counts[0], least), max(counts[1], least)
     args = [src(_register(type), count) for type, count in zip(types, counts, strict=True)]
     table = [m, n, k, *counts[:3], isa.Type[types[0]], isa.Type[types[1]]]
-    table += np.concatenate([layout.ravel() for layout in layouts]).tolist()
+    parts = [*np.hsplit(layouts[0], steps), *layouts[1:]]
+    table += np.concatenate([part.ravel() for part in parts]).tolist()
     form = Form("Mma", [args[3]._replace(role="dst"), *args[:3]], type=types[3], source=types[2])
-    form.table, form.flags = table, op.flags(satfinite="SatFinite")
-    form.flops, form.cost = 2 * m * n * k // 32, 200 + m * n * k // 4
+    form.table, form.count, form.flags = table, steps, op.flags(satfinite="SatFinite")
+    form.flops, form.cost = 2 * m * n * k // 32, 200 + m * n * k // 2
     return form
 
 
@@ -105,7 +108,8 @@ def _wmma(op: Opcode) -> Form:
     a, b = ("f16", "f16") if is_half else (op.need(*_FACTORS), op.need(*_FACTORS))
     types = [a, b, op.need(*_SUMS), d]
     layouts = [fragments.wmma(x, m, n, k, bits(t)) for x, t in zip("abcc", types, strict=True)]
-    return _product(op, types, layouts, least=8 if is_half else 1)
+    # The hardware takes TF32 in two m16n8k4 steps, and so rounds twice.
+    return _product(op, types, layouts, least=8 if is_half else 1, steps=1 + (a == "tf32"))
 
 
 @decodes("wmma.load.a", "wmma.load.b", "wmma.load.c", "wmma.store.d")
@@ -152,7 +156,7 @@ def _wgmma(op: Opcode) -> Form:
     form = Form("Wgmma", args, type=d, source=a, count=n // 8, target=isa.Type[b])
     form.mode, form.flags = "Mov" if in_registers else "None", op.flags(satfinite="SatFinite")
     form.order, form.reads_dsts = [*range(first, first + 6), *range(first)], True
-    form.flops, form.cost, form.features = n * k, 500 + 4 * n * k, ["AsyncProxy"]
+    form.flops, form.cost, form.features = n * k, 500 + 8 * n * k, ["AsyncProxy"]
     return form
 
 

@@ -19,7 +19,7 @@ function cellsOf(tables) {
         keys,
         table: name,
         place: `(${row},${column})`,
-        box: { x: x + column * width, y: y + row * height, width: width - 1, height: height - 1 },
+        box: { x: x + column * width - 0.5, y: y + row * height - 0.5, width, height },
       })),
     ),
   );
@@ -73,8 +73,7 @@ function render({ model, el }) {
     const toPicture = drawing.getScreenCTM().inverse();
     const { x, y } = new DOMPoint(event.clientX, event.clientY).matrixTransform(toPicture);
     return cells.find(
-      ({ box }) =>
-        x >= box.x && x < box.x + box.width + 1 && y >= box.y && y < box.y + box.height + 1,
+      ({ box }) => x >= box.x && x < box.x + box.width && y >= box.y && y < box.y + box.height,
     );
   }
 

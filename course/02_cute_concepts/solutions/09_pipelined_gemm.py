@@ -65,7 +65,7 @@ def _large(kernel, device):
 
 @exercise(
     hints=[
-        "SmemAtom is decltype(composition(Swizzle<B, M, S>{}, the plain layout{})): see lesson 2.6.",
+        "SmemAtom is decltype(composition(Swizzle<B, M, S>{}, plain layout{})): see lesson 2.6.",
         "Both operands have K contiguous, so Fetch is lesson 2.8's untransposed atom.",
         "Set kStages to 3, and bring your schedule from three_stages, with multiply for use.",
     ],

@@ -23,6 +23,8 @@ def explain(x, **options):
         (torch.float16, {"arch": "sm75"}, "sm75"),
         (torch.bfloat16, {"arch": "sm_86"}, "sm80"),
         (torch.bfloat16, {"arch": "sm120"}, "sm80"),
+        (torch.bfloat16, {"arch": "sm90"}, "sm90"),
+        (torch.bfloat16, {"kernel": "sm90"}, "sm90"),
         (torch.bfloat16, {"arch": "sm90", "dropout_p": 0.1}, "sm80"),
         (torch.float64, {"arch": "sm90"}, "tiled"),
         (torch.float32, {"precision": "tf32"}, "tiled"),
@@ -32,6 +34,12 @@ def explain(x, **options):
 def test_the_choice_of_kernel(dtype, options, kernel):
     explanation = explain(meta(dtype), **options)
     assert explanation.forward.kernel == explanation.backward.kernel == kernel
+
+
+def test_forward_and_backward_choose_separately():
+    explanation = explain(meta(), arch="sm90", deterministic=True)
+    assert (explanation.forward.kernel, explanation.backward.kernel) == ("sm90", "sm80")
+    assert explain(meta(), kernel="sm90", deterministic=True).backward is None
 
 
 def test_it_says_why():

@@ -7,7 +7,7 @@ benchmarks have it. Everything goes through the public functions and autograd.
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -86,11 +86,13 @@ def _measure(
     leaves = [tensor.detach().requires_grad_() for tensor in qkv]
     forward, backward = {}, {}
     for name, attend in (ours | peers).items():
-        out = attend(*leaves, causal=case.causal)
-        forward[name] = functools.partial(attend, *qkv, causal=case.causal)
-        backward[name] = functools.partial(
-            torch.autograd.grad, out, leaves, dout, retain_graph=True
-        )
+        try:
+            forward[name] = _tried(attend, *qkv, causal=case.causal)
+            out = attend(*leaves, causal=case.causal)
+            backward[name] = _tried(torch.autograd.grad, out, leaves, dout, retain_graph=True)
+        except RuntimeError as error:  # A peer that lacks the case gets an empty cell.
+            if name in ours or "No available kernel" not in str(error):
+                raise
         if name in ours:
             _check(case, forward[name](), qkv, dout, backward[name]())
 
@@ -99,8 +101,13 @@ def _measure(
         ("backward", backward, 2.5 * case.flops),
     ):
         speeds = {name: flops / time / 1e12 for name, time in compare(works).items()}
-        mine, theirs = ({name: speeds[name] for name in names} for names in (ours, peers))
+        mine, theirs = ({n: speeds[n] for n in names if n in speeds} for names in (ours, peers))
         yield Row(group, case._asdict(), "TFLOP/s", mine, theirs)
+
+
+def _tried(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    function(*args, **kwargs)
+    return functools.partial(function, *args, **kwargs)
 
 
 def _check(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fa_kernels import jit
-from fa_kernels.attention import tiles, workspace
+from fa_kernels.attention import groups, tiles, workspace
 from fa_kernels.attention.append import append
 from fa_kernels.attention.arguments import (
     C_TYPES,
@@ -222,7 +222,9 @@ class MmaBackend:
         module, tile = self._build(problem, "backward")
         key_tiles = _tiles_in(problem.seqlen_k, tile.block_n)
         processors = jit.multiprocessors(problem.q.device)
-        parts = _group_parts(problem, 1 if problem.deterministic else key_tiles, processors)
+        parts = groups.count_parts(
+            problem, 1 if problem.deterministic else key_tiles, 4 * processors
+        )
         heads, splits = problem.kv_heads * parts, 1
         if problem.deterministic:
             resident = _blocks_per_sm(module.attention_backward, tile) * processors
@@ -231,18 +233,12 @@ class MmaBackend:
         blocks, order = schedule(
             problem.batch, heads, key_tiles, _shared_in_l2(problem, head_bytes)
         )
-        sums = [dk, dv]
-        if parts > 1:
-            sums = [x.new_zeros(*x.shape[:-2], heads, problem.head_dim) for x in sums]
-
         struct, space = problem_struct(problem), workspace.allocate(problem, tile.head_dim, splits)
         workspace.prepare(module, struct, space, out, dout, lse)
         launch = module.attention_backward[blocks, 32 * tile.warps, tile.shared_bytes]
-        launch(struct, order, space, view(dout), *map(view, sums))
+        with groups.summed_into(dk, dv, parts) as sums:
+            launch(struct, order, space, view(dout), *map(view, sums))
         workspace.finish(module, struct, space, dq)
-        if parts > 1:
-            for partial, gradient in zip(sums, (dk, dv), strict=True):
-                torch.sum(partial.unflatten(-2, (-1, parts)), -2, out=gradient)
 
     def decode(self, problem: Problem, out: Tensor, lse: Tensor) -> None:
         """See `Backend`."""
@@ -266,16 +262,6 @@ class MmaBackend:
             module.merge_splits[grid, _MERGE_THREADS](
                 splits, view(out), lse, problem.heads, problem.seqlen_q, problem.head_dim
             )
-
-
-def _group_parts(problem: Problem, key_tiles: int, processors: int) -> int:
-    """Into how many blocks backward cuts the query heads of a key head.
-
-    One block sums their dK and dV in its registers, but leaves SMs idle if there are few tiles.
-    """
-    group, blocks = problem.heads // problem.kv_heads, problem.batch * problem.kv_heads * key_tiles
-    enough = (n for n in range(1, group) if group % n == 0 and n * blocks >= 4 * processors)
-    return next(enough, group)
 
 
 def _copies_of_dq(heads: int, key_tiles: int, resident: int) -> int:

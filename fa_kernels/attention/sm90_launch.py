@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fa_kernels import jit
-from fa_kernels.attention import arguments
+from fa_kernels.attention import arguments, groups
 from fa_kernels.attention.problem import Problem
 from fa_kernels.attention.sm90_plan import BackwardPlan, ForwardPlan, compiled
 from fa_kernels.jit import recording
@@ -109,18 +109,22 @@ def backward(
         struct, scratch, arguments.view(out), arguments.view(dout), lse
     )
 
-    head_bytes = 8 * sq * d * heads // problem.kv_heads  # Q, dO and the sums of dQ
-    blocks, queue = _queue(problem, plan.persistent, problem.kv_heads, -(-sk // n), head_bytes)
-    module.attention_backward[blocks, _WARPGROUP * (1 + plan.consumers), plan.shared_bytes](
-        _map(problem.q, sq, m),
-        _map(problem.k, sk, n),
-        _map(problem.v, sk, n),
-        _map(dout, sq, m),
-        _map(dk, sk, _WARP_ROWS),
-        _map(dv, sk, _WARP_ROWS),
-        struct,
-        queue,
-        scratch,
-    )
+    key_tiles = -(-sk // n)
+    parts = groups.count_parts(problem, key_tiles, 2 * jit.multiprocessors(dq.device))
+    job_heads = problem.kv_heads * parts
+    head_bytes = 8 * sq * d * heads // job_heads  # Q, dO and the sums of dQ
+    blocks, queue = _queue(problem, plan.persistent, job_heads, key_tiles, head_bytes)
+    with groups.summed_into(dk, dv, parts) as sums:
+        module.attention_backward[blocks, _WARPGROUP * (1 + plan.consumers), plan.shared_bytes](
+            _map(problem.q, sq, m),
+            _map(problem.k, sk, n),
+            _map(problem.v, sk, n),
+            _map(dout, sq, m),
+            *(_map(x, sk, _WARP_ROWS) for x in sums),
+            struct._replace(group=heads // job_heads),
+            queue,
+            scratch,
+            parts,
+        )
     pieces = max(2, d // _SLAB)
     module.finish_backward[edge_blocks, _WARPGROUP * pieces](_map(dq, sq, m), struct, scratch)

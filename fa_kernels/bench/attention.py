@@ -6,7 +6,7 @@ benchmarks have it. Everything goes through the public functions and autograd.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,12 +80,12 @@ def peer(backend: SDPBackend, *qkv: torch.Tensor, causal: bool) -> torch.Tensor:
 
 
 def _measure(
-    case: Case, dtype: torch.dtype, ours: dict[str, Attend], peers: dict[str, Attend]
+    case: Case, dtype: torch.dtype, ours: Mapping[str, Attend], peers: Mapping[str, Attend]
 ) -> Iterator[Row]:
     *qkv, dout = case.inputs(dtype)
     leaves = [tensor.detach().requires_grad_() for tensor in qkv]
     forward, backward = {}, {}
-    for name, attend in (ours | peers).items():
+    for name, attend in {**ours, **peers}.items():
         try:
             forward[name] = _tried(attend, *qkv, causal=case.causal)
             out = attend(*leaves, causal=case.causal)

@@ -63,7 +63,8 @@ class Record:
         fields = json.loads(Path(path).read_text(encoding="utf-8-sig"))
         if not isinstance(fields, dict) or fields.pop("format", None) != _FORMAT:
             raise ValueError(f"{path} is not a benchmark record that this version can read")
-        return cls(**fields | {"rows": [Row(**row) for row in fields["rows"]]})
+        rows = [Row(**row) for row in fields.pop("rows")]
+        return cls(**fields, rows=rows)
 
     def save(self, path: Path) -> None:
         """Write it as JSON."""

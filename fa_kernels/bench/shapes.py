@@ -12,6 +12,7 @@ CASES = [
     Case(head_dim=128, causal=True, seq=3000, batch=4, heads=16, kv_heads=16),
     Case(head_dim=128, causal=True, seq=4096, batch=1, heads=8, kv_heads=8),
     Case(head_dim=128, causal=True, seq=4096, batch=2, heads=32, kv_heads=8),
+    Case(head_dim=128, causal=True, seq=4096, batch=1, heads=32, kv_heads=1),
     Case(head_dim=256, causal=False, seq=4096, batch=4, heads=8, kv_heads=8),
     Case(head_dim=256, causal=True, seq=4096, batch=4, heads=8, kv_heads=8),
 ]

@@ -117,7 +117,7 @@ class Function:
     ) -> None:
         stream = _stream(torch._C._cuda_getCurrentRawStream(self._index))
         with self._lock:
-            self._bytes.raw = parameters
+            self._bytes.raw = bytes(parameters)
             _check(
                 cuda.cuLaunchKernel(
                     self.handle, *grid, *block, shared_bytes, stream, self._arguments, 0

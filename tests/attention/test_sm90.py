@@ -64,6 +64,16 @@ def test_each_forward_plan_and_switch(hopper, switches):
         check(hopper, 530, 400, backward=False, causal=True)
 
 
+@pytest.mark.parametrize("seqlen_k", [100, 500, 1030])
+def test_one_key_head_is_shared_out_between_jobs(hopper, seqlen_k):
+    """In the emulator these cut the group into four parts, two, and one."""
+    q, dout = torch.randn(2, 1, 70, 4, 64).to(hopper, torch.float16)
+    k, v = torch.randn(2, 1, seqlen_k, 1, 64).to(hopper, torch.float16)
+    q, k, v = (x.requires_grad_() for x in (q, k, v))
+    out = fa.flash_attn_func(q, k, v, kernel="sm90")
+    fa.check_accuracy(out, q, k, v, dout=dout, grads=torch.autograd.grad(out, (q, k, v), dout))
+
+
 def test_a_sequence_neither_reads_nor_writes_its_neighbours(hopper):
     """TMA copies whole tiles, and a weight of 0 times a neighbour's NaN would be NaN."""
     offsets = [0, 70, 200, 333, 340]

@@ -49,12 +49,12 @@ FA_DEVICE Job plan(Problem const& problem, Work work) {
 
 // One warp draws the jobs and loads their K and V. Another streams the queries' side.
 FA_DEVICE void produce(Shared& shared, Problem const& problem, Queue const& queue,
-                       Scratch const& scratch, Maps maps, int warp) {
+                       Scratch const& scratch, Maps maps, int parts, int warp) {
   if (warp == 0 && elect_one()) {
     queue.serve(
         shared.mailbox, problem.batch, [&](Work work) { return plan(problem, work); },
         [&](Job const& job, uint32_t n) {
-          Rows keys(problem.keys, job.sequence.keys, job.batch, job.head);
+          Rows keys(problem.keys, job.sequence.keys, job.batch, job.head / parts);
           prefetch_tile<kD>(maps.k, keys, job.rows.start);  // the job before holds K to its end
           load_item(shared.v, shared.v_ring, n, maps.v, keys, job.rows.start);
           load_item(shared.k, shared.k_ring, n, maps.k, keys, job.rows.start);
@@ -270,6 +270,8 @@ struct Consumer {
   // endregion
 };
 
+// To make more jobs, a key head's group of query heads may be cut into `parts`. Each is then a head
+// of dK and dV, and problem.group is its size.
 extern "C" __global__ void __launch_bounds__(kWarpgroup * (1 + kConsumers), 1)
     attention_backward(const __grid_constant__ CUtensorMap q, const __grid_constant__ CUtensorMap k,
                        const __grid_constant__ CUtensorMap v,
@@ -277,7 +279,7 @@ extern "C" __global__ void __launch_bounds__(kWarpgroup * (1 + kConsumers), 1)
                        const __grid_constant__ CUtensorMap dk,
                        const __grid_constant__ CUtensorMap dv,
                        const __grid_constant__ Problem problem, const __grid_constant__ Queue queue,
-                       const __grid_constant__ Scratch scratch) {
+                       const __grid_constant__ Scratch scratch, int parts) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
@@ -297,7 +299,7 @@ extern "C" __global__ void __launch_bounds__(kWarpgroup * (1 + kConsumers), 1)
   __syncthreads();
   Maps maps{q, k, v, dout, dk, dv};
   specialize<kConsumers>(
-      [&](int warp) { produce(shared, problem, queue, scratch, maps, warp); },
+      [&](int warp) { produce(shared, problem, queue, scratch, maps, parts, warp); },
       [&](int index) {
         Consumer consumer{shared, problem, scratch, index};
         shared.mailbox.for_each([&](Job const& job) { consumer.run(job, maps); });

@@ -16,10 +16,10 @@ _HELD, _BUSY = style.tint(style.GLOBAL, 0.25), style.tint(style.SHARED, 0.7)
 def score_matrix(weights: Tensor, query: int, head_dim: int = 4) -> Canvas:
     """Q, K, V and O around a (queries, keys) matrix of weights, with one query picked out."""
     (queries, keys), values = weights.shape, weights.tolist()
-    largest, thin, size = float(weights.max()), head_dim * _CELL, (_CELL, _CELL)
+    thin, size = head_dim * _CELL, (_CELL, _CELL)
     canvas = Canvas(
         f"Query {query} meets every key, and averages every value",
-        "Darker is a larger weight. Each row of weights adds up to 1.",
+        "Each row of weights adds up to 1. Within a row, darker is larger.",
     )
     left, top = thin + 16, thin + 36
     v_left = left + keys * _CELL + 40
@@ -29,7 +29,7 @@ def score_matrix(weights: Tensor, query: int, head_dim: int = 4) -> Canvas:
         return "", _BUSY if row == query else _HELD
 
     def weight(row: int, key: int) -> tuple[str, str]:
-        return "", style.heat(values[row][key] / largest, style.REGISTER)
+        return "", style.heat(values[row][key] / max(values[row]), style.REGISTER)
 
     def value(key: int, _: int) -> tuple[str, str]:
         return weight(query, key)

@@ -63,7 +63,11 @@ class Problem(NamedTuple):
 
 @dataclass
 class Plan:
-    """An assembled GEMM, bound to its tensors. A call runs it, and returns `result`."""
+    """An assembled GEMM, bound to its tensors. A call runs it, and returns `result`.
+
+    It reads the tensors' memory anew each time. Only a conjugated view, and a strided vector given
+    to `bias` or `diagonal`, were copied when it was made.
+    """
 
     result: Any = field(repr=False)
     instruction: str
@@ -195,7 +199,9 @@ def assemble(
     )
     steps: list[Callable[[], object]] = []
     if count:
-        grid = min(count, multiprocessors - multiprocessors % tiles.cluster)
+        # The emulator judges a launch's length by its first blocks, so those get few tiles each.
+        blocks = multiprocessors if device.type == "cuda" else max(multiprocessors, count // 4)
+        grid = min(count, blocks - blocks % tiles.cluster)
         launch = kernel[grid, tiles.threads, tiles.shared_bytes]
         steps.append(functools.partial(launch, *text.values))
     return Plan(result, operator.instruction, _params(tiles, params, tma), source, kernel, steps)

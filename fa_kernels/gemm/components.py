@@ -68,6 +68,7 @@ class Layout:
     def __init__(
         self,
         code: str,
+        /,
         shape: Sequence[int],
         *,
         dtype: torch.dtype | None = None,
@@ -151,7 +152,7 @@ class Epilogue:
         Epilogue("x * scale[i] + shift[j]", scale=scale, shift=shift)
     """
 
-    def __init__(self, code: str, **variables: Value) -> None:
+    def __init__(self, code: str, /, **variables: Value) -> None:
         self.code = _code(code)
         self.variables = _variables(variables)
         self._columns: int | None = None  # How many D must have, where that is known.

@@ -85,7 +85,8 @@ def plan(
     if out is not None:
         checks.writable(out)
         given["out"] = _Operand.of("out", out)
-        if given["out"].shape != shape or out_dtype not in (None, getattr(out, "dtype", out_dtype)):
+        dtypes = (None, given["out"].dtype, getattr(out, "dtype", None))
+        if given["out"].shape != shape or out_dtype not in dtypes:
             raise ValueError(f"out must have the shape {shape}, and the dtype out_dtype if given")
     for name, operand in given.items():
         if operand.kind != left.kind:

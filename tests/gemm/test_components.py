@@ -67,7 +67,7 @@ def test_bands_on_both_sides(instruction, where, whole, exactly):
     x, y = whole(300, 200, device=device), whole(270, 200, device=device)
     params = gemm.Params((64, 64, 64), cluster=2 if instruction == "wgmma" else 1)
     for low, high in [(-(10**12), 0), (70, 90), (5, 4)]:  # Some tiles, or all, have no work.
-        a = gemm.Layout("x_[i * 200 + j]", (300, 200), band=(low, high), x_=x)
+        a = gemm.Layout("data[i * 200 + j]", (300, 200), band=(low, high), data=x)
         b = gemm.Layout("y[j * 200 + i]", (200, 270), band=(-3, 130), row_major=False, y=y)
         want = x.double().triu(max(low, -300)).tril(high) @ y.T.double().triu(-3).tril(130)
         exactly(gemm.matmul(a, b, operator=instruction, params=params), want)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fa_kernels as fa
 from fa_kernels import gemm
 
 
@@ -83,3 +84,12 @@ def test_infinities_and_nans_mean_what_they_do_in_torch(multiply):
     a[9, 9] = torch.finfo(torch.float32).max
     want = (a.double() @ b.double()).float()
     torch.testing.assert_close(multiply(a, b), want, equal_nan=True)
+
+
+@pytest.mark.full
+def test_turing_has_the_half_variant(monkeypatch):
+    monkeypatch.setattr(fa.jit, "capability", lambda device: 75)
+    a, b = torch.randn(130, 100), torch.randn(100, 72)
+    assert_as_good_as_float32(gemm.matmul(a, b, mode="corrected"), a, b)
+    with pytest.raises(ValueError, match="no TF32"):
+        gemm.matmul(a, b, mode="corrected_tf32")

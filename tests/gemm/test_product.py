@@ -115,6 +115,12 @@ def test_a_plan_reads_its_tensors_anew(device, whole, exactly):
     exactly(plan(), a.double() @ a.double())
 
 
+def test_the_emulator_refuses_a_huge_product_at_once():
+    a = torch.ones(1024).half().expand(2**15, 1024)
+    with pytest.raises(fa.KernelFault, match="work limit"):
+        gemm.matmul(a, a[:1024].repeat(16, 1).T)
+
+
 def test_shared_memory_is_read_without_bank_conflicts(whole):
     a = whole(128, 128, device="cpu")
     for x in (a, a.T):
@@ -124,8 +130,10 @@ def test_shared_memory_is_read_without_bank_conflicts(whole):
         assert counters.bank_conflicts == 0
 
 
-@pytest.mark.parametrize("capability", [75, pytest.param(86, marks=pytest.mark.full)])
-def test_the_defaults_of_smaller_gpus(capability, monkeypatch, whole, exactly):
+@pytest.mark.parametrize(
+    "capability", [75, *(pytest.param(x, marks=pytest.mark.full) for x in (86, 120))]
+)
+def test_the_defaults_of_other_gpus(capability, monkeypatch, whole, exactly):
     monkeypatch.setattr(fa.jit, "capability", lambda device: capability)
     a, b = whole(136, 328, device="cpu"), whole(328, 136, device="cpu")
     plan = gemm.plan(a, b)

@@ -31,7 +31,6 @@ __device__ __forceinline__ void foreach_ij(const Fragment16<Use, T, Major>& frag
 }
 // endregion
 
-// region: map
 template <class Use, class T, class Major, class F>
 __device__ __forceinline__ void map(const Fragment16<Use, T, Major>& fragment, int i, int j, F f) {
   constexpr bool kIsB = std::is_same_v<Use, nvcuda::wmma::matrix_b>;
@@ -44,6 +43,5 @@ __device__ __forceinline__ void map(const Fragment16<Use, T, Major>& fragment, i
     if (mine && slot % 8 == wanted) f(slot);
   }
 }
-// endregion
 
 }  // namespace fa::gemm

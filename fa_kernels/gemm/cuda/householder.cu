@@ -8,7 +8,6 @@ __global__ void __launch_bounds__(32 * kWarps)
   const size_t index = matrix_index();
   if (index >= count) return;
   multiply<N, 1>(a + index * N * N, out + index * N * N, steps, [&](int step, auto& factor) {
-    // region: householder
     const half* v = vectors + (index * steps + step) * N;
     const auto element = [&](int i, int j) { return (i == j) - 2 * float(v[i]) * float(v[j]); };
     if constexpr (Staged) {
@@ -24,7 +23,6 @@ __global__ void __launch_bounds__(32 * kWarps)
         }
       });
     }
-    // endregion
   });
 }
 

@@ -34,13 +34,11 @@ struct Axis {
     f(N - 1, int(index));
   }
 
-  // region: linearise
   FA_INLINE long long offset(int index) const {
     long long sum = 0;
     split(index, [&](int mode, int coordinate) { sum += coordinate * modes[mode].stride; });
     return sum;
   }
-  // endregion
 
   // A tensor map holds a broadcast dimension as one of size 1.
   FA_INLINE void coordinates(int index, int* out) const {

@@ -28,12 +28,10 @@ struct Params : Sizes {
   static constexpr int kRows = kM / (16 * kWarpsM);
   static constexpr int kColumns = kN / (8 * kWarpsN);
 
-  // region: parallelise
   // Where piece (r, c) of a warp starts in the tile. The warps take turns down the rows, which
   // gives four neighbouring warps the 64 neighbouring rows that one WGMMA computes.
   static FA_INLINE int row(int warp, int r) { return 16 * (warp % kWarpsM + r * kWarpsM); }
   static FA_INLINE int column(int warp, int c) { return 8 * (warp / kWarpsM * kColumns + c); }
-  // endregion
 
   // Calls f(tile) for each tile of this block. Blocks stay resident and take turns. The order
   // sweeps strips of kGroup tiles' height, column by column, so that the tiles in flight form a

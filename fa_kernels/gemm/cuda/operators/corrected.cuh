@@ -109,13 +109,11 @@ struct CorrectedMma : Corrected<P, Split> {
         Base::load_rows(sums, warp, a, r, k, a_high, a_low);
 #pragma unroll
         for (int c = 0; c < P::kColumns; ++c) {
-          // region: three_products
           Split::mma(sums.correction[r][c], a_low, b_high[c]);
           float product[4] = {};
           Split::mma(product, a_high, b_high[c]);
           Split::mma(sums.correction[r][c], a_high, b_low[c]);
           for (int e = 0; e < 4; ++e) sums.x[0][r][c][e] += product[e];
-          // endregion
         }
       }
     }

@@ -18,30 +18,32 @@ struct CorrectedWgmma : Corrected<P, HalfSplit> {
   FA_INLINE void multiply(typename Base::Accumulator& sums, int warp, A a, B b, int) const {
     const Descriptor<B> columns(b, 0, P::column(warp, 0));
     constexpr bool kTranspose = B::kRowMajor;
+    constexpr int kN = 8 * P::kColumns;
+    float* correction = sums.correction[0][0];
 #pragma unroll
     for (int k = 0; k < P::kK; k += 16 * kSlices) {
       uint32_t high[kSlices][4], low[kSlices][4];
 #pragma unroll
       for (int s = 0; s < kSlices; ++s)
         Base::load_rows(sums, warp, a, 0, k + 16 * s, high[s], low[s]);
-#pragma unroll
-      for (int n = 0; n < 4 * kSlices; ++n) {
-        asm volatile("" : "+r"(high[n / 4][n % 4]), "+r"(low[n / 4][n % 4]));
-      }
+      hopper::pin<4 * kSlices>(high[0]);
+      hopper::pin<4 * kSlices>(low[0]);
 
       float product[P::kColumns][4];
       pin(sums.correction[0]);
       hopper::wgmma_fence();
-      wgmma<false, kTranspose>(product, high[0], columns.at(0, k, 0));
+      hopper::wgmma<half, kN, false, kTranspose>(product[0], high[0], columns.at(0, k, 0));
 #pragma unroll
       for (int s = 1; s < kSlices; ++s) {
-        wgmma<true, kTranspose>(product, high[s], columns.at(0, k + 16 * s, 0));
+        hopper::wgmma<half, kN, true, kTranspose>(product[0], high[s],
+                                                  columns.at(0, k + 16 * s, 0));
       }
       hopper::wgmma_commit();
 #pragma unroll
       for (int s = 0; s < kSlices; ++s) {
-        wgmma<true, kTranspose>(sums.correction[0], low[s], columns.at(0, k + 16 * s, 0));
-        wgmma<true, kTranspose>(sums.correction[0], high[s], columns.at(1, k + 16 * s, 0));
+        hopper::wgmma<half, kN, true, kTranspose>(correction, low[s], columns.at(0, k + 16 * s, 0));
+        hopper::wgmma<half, kN, true, kTranspose>(correction, high[s],
+                                                  columns.at(1, k + 16 * s, 0));
       }
       hopper::wgmma_commit();
 

@@ -5,7 +5,6 @@
 
 namespace fa::gemm {
 
-// region: split
 struct HalfSplit {
   using Pair = uint32_t;                    // Two neighbours along K.
   static constexpr float kLowScale = 2048;  // Without it, `low` would underflow long before `high`.
@@ -17,7 +16,6 @@ struct HalfSplit {
     high = reinterpret_cast<const Pair&>(rounded);
     low = reinterpret_cast<const Pair&>(rest);
   }
-  // endregion
 
   static FA_INLINE void mma(float (&d)[4], const Pair (&a)[4], const Pair (&b)[2]) {
     mma_m16n8k16<half>(d, a, b[0], b[1]);

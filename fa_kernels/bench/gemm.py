@@ -105,7 +105,16 @@ def _operators(size: int) -> Iterator[Row]:
     names = ["fma", "wmma", "mma"] + (["wgmma"] if jit.capability("cuda") == 90 else [])
     ours = {name: functools.partial(gemm.matmul, a, b, operator=name) for name in names}
     peers = {"cuBLAS": lambda: a @ b}
-    yield _row("operators", {"size": size}, 2 * size**3, _exact(a, b), ours, peers)
+    case, flops, want = {"size": size}, 2 * size**3, _exact(a, b)
+    yield _row("operators", case, flops, want, ours, peers)
+
+    layout = gemm.Layout("data[i * k + j]", a.shape, data=a, k=size)
+    scaled = gemm.Transforms(a="alpha * x", alpha=1.0)
+    ours = {
+        "A transformed": functools.partial(gemm.matmul, a, b, transforms=scaled),
+        "A as a Layout": functools.partial(gemm.matmul, layout, b),
+    }
+    yield _row("through registers", case, flops, want, ours, peers)
 
 
 def _fragments() -> Iterator[Row]:

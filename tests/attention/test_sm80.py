@@ -10,7 +10,7 @@ import torch
 
 import fa_kernels as fa
 from fa_kernels import jit
-from fa_kernels.attention import sm80, tiles
+from fa_kernels.attention import groups, sm80, tiles
 
 
 @pytest.fixture(scope="module")
@@ -140,8 +140,8 @@ def test_huge_scores_pick_the_best_key(device, size):
 @pytest.mark.parametrize(("batch", "parts"), [(1, 4), (8, 2), (16, 1)])
 def test_backward_divides_a_group_only_to_fill_the_gpu(device, monkeypatch, batch, parts):
     monkeypatch.setattr(jit, "multiprocessors", lambda device: 4)
-    chosen, choose = [], sm80._group_parts
-    monkeypatch.setattr(sm80, "_group_parts", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    chosen, choose = [], groups.count_parts
+    monkeypatch.setattr(groups, "count_parts", lambda *a: chosen.append(choose(*a)) or chosen[-1])
     check(*inputs(device, 70, 40, heads=4, kv_heads=1, batch=batch), causal=True)
     assert chosen == [parts]
 

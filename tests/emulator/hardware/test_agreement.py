@@ -72,6 +72,57 @@ def test_approximate_instructions_agree_within_the_manuals_bounds(answers, opcod
     torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
 
 
+# Where the counters differ, as (the emulator's, Nsight Compute's).
+DIFFERENCES = {
+    # ptxas expands division and square roots into FMAs.
+    "norms": {"flops": (1408, 2176)},
+    "softmax": {"flops": (7380, 10380), "divergent_branches": (18, 15)},
+    # It turns short branches into predicates.
+    "transpose_naive": {"divergent_branches": (50, 0)},
+    "sum_interleaved": {"divergent_branches": (12, 0)},
+    "sum_sequential": {"divergent_branches": (12, 0)},
+    "prefix_sum": {"divergent_branches": (5, 0)},
+    "bitonic_sort": {"divergent_branches": (205, 100)},
+    # It merges neighbouring loads.
+    "matmul_tiled": {"shared_load_wavefronts": (2048, 1536)},
+    # Nsight Compute counts neither atomics nor cp.async as shared stores. A cp.async whose
+    # destinations lie apart fetches each sector twice.
+    "histogram": {"shared_store_wavefronts": (20, 4), "shared_store_conflicts": (8, 0)},
+    "matrix_rows: stride 1": {"shared_store_wavefronts": (4, 0)},
+    **{
+        f"matrix_rows: stride {stride}": {
+            "global_load_sectors": (16, 32),
+            "shared_store_wavefronts": (wavefronts, 0),
+            "shared_store_conflicts": (wavefronts - 4, 0),
+        }
+        for stride, wavefronts in ((2, 8), (8, 32), (9, 4))
+    },
+}
+METRICS = {
+    "global_load_sectors": ["ld sectors"],
+    "global_store_sectors": ["st sectors", "atom sectors", "red sectors"],
+    "shared_load_wavefronts": ["ld wavefronts"],
+    "shared_store_wavefronts": ["st wavefronts"],
+    "shared_load_conflicts": ["ld conflicts"],
+    "shared_store_conflicts": ["st conflicts"],
+    "flops": ["fadd", "fmul", "dadd", "dmul", *["ffma", "dfma"] * 2],
+    "divergent_branches": ["divergent"],
+}
+
+
+@pytest.mark.parametrize("name", cases.COUNTED)
+def test_counters(name):
+    measured = recorded("counters.json")[name]
+    with fa.profile() as profile:
+        cases.COUNTED[name].run("cpu")
+    compared = {counter: parts for counter, parts in METRICS.items() if parts[0] in measured}
+    assert len(compared) >= 6
+    for counter, parts in compared.items():
+        theirs = sum(measured[part] for part in parts)
+        expected = DIFFERENCES.get(name, {}).get(counter, (theirs, theirs))
+        assert (getattr(profile, counter), theirs) == expected, counter
+
+
 # What compute-sanitizer does not look for, or lets pass.
 ONLY_THE_EMULATOR_FINDS = {
     "overrun_shared: into the next array": "out of bounds",

@@ -161,6 +161,11 @@ def cache_struct(problem: Problem) -> CacheStruct:
     )
 
 
+def shared_in_l2(problem: Problem, head_bytes: int) -> int:
+    """For `schedule`: without a band all tiles cost the same, so heads are taken one by one."""
+    return head_bytes if problem.left >= 0 or problem.right >= 0 else 1 << 40
+
+
 def schedule(batch: int, heads: int, tiles: int, head_bytes: int) -> tuple[int, Schedule]:
     """The number of blocks and `fa::Schedule`, if the tiles of a head share `head_bytes` in L2."""
     all_heads = batch * heads

@@ -18,6 +18,7 @@ from fa_kernels.attention.arguments import (
     changes_scores,
     problem_struct,
     schedule,
+    shared_in_l2,
     view,
 )
 from fa_kernels.attention.problem import Phase, Problem, Tiles
@@ -133,11 +134,6 @@ def _tiles_in(rows: int, tile: int) -> int:
     return -(-rows // tile)
 
 
-def _shared_in_l2(problem: Problem, head_bytes: int) -> int:
-    """Without a band all tiles cost the same, and heads are best taken one by one."""
-    return head_bytes if problem.left >= 0 or problem.right >= 0 else 1 << 40
-
-
 def is_decoding(problem: Problem) -> bool:
     """Whether a forward pass is really a decoding step: paged, or few queries and many keys."""
     if problem.block_table is not None:
@@ -203,7 +199,7 @@ class MmaBackend:
             problem.batch,
             problem.heads,
             _tiles_in(problem.seqlen_q, tile.block_m),
-            _shared_in_l2(problem, 4 * problem.seqlen_k * problem.head_dim // group + 1),
+            shared_in_l2(problem, 4 * problem.seqlen_k * problem.head_dim // group + 1),
         )
         launch = module.attention_forward[blocks, 32 * tile.warps, tile.shared_bytes]
         launch(problem_struct(problem), order, view(out), lse, problem.lse_residual)
@@ -230,9 +226,7 @@ class MmaBackend:
             resident = _blocks_per_sm(module.attention_backward, tile) * processors
             key_tiles = splits = _copies_of_dq(problem.batch * heads, key_tiles, resident)
         head_bytes = 8 * problem.seqlen_q * problem.head_dim * (problem.heads // heads)
-        blocks, order = schedule(
-            problem.batch, heads, key_tiles, _shared_in_l2(problem, head_bytes)
-        )
+        blocks, order = schedule(problem.batch, heads, key_tiles, shared_in_l2(problem, head_bytes))
         struct, space = problem_struct(problem), workspace.allocate(problem, tile.head_dim, splits)
         workspace.prepare(module, struct, space, out, dout, lse)
         launch = module.attention_backward[blocks, 32 * tile.warps, tile.shared_bytes]

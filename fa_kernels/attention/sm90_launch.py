@@ -15,6 +15,7 @@ _WARPGROUP = 128
 _SLAB = 64  # columns of a TMA box
 _WARP_ROWS = 16  # rows that a warp stores
 _EDGE_THREADS = 256
+_MOST_EMULATED_JOBS = 64
 
 
 class Queue(NamedTuple):
@@ -62,7 +63,10 @@ def _queue(
 ) -> tuple[int, Queue]:
     """The number of blocks, and their queue of `tiles` jobs for each head."""
     device = problem.q.device
+    head_bytes = arguments.shared_in_l2(problem, head_bytes)
     jobs, schedule = arguments.schedule(problem.batch, heads, tiles, head_bytes)
+    # The emulator foresees a launch's cost from its first blocks, so a big one gets a block a job.
+    persistent &= device.type == "cuda" or jobs <= _MOST_EMULATED_JOBS
     blocks = min(jobs, jit.multiprocessors(device)) if persistent else jobs
     return blocks, Queue(schedule, jobs, recording.fetch(_counter, device))
 
@@ -110,7 +114,9 @@ def backward(
     )
 
     key_tiles = -(-sk // n)
-    parts = groups.count_parts(problem, key_tiles, 2 * jit.multiprocessors(dq.device))
+    # A causal launch ends with the long jobs of its last heads, so they must be short beside it.
+    jobs_per_sm = 12 if problem.right >= 0 else 2
+    parts = groups.count_parts(problem, key_tiles, jobs_per_sm * jit.multiprocessors(dq.device))
     job_heads = problem.kv_heads * parts
     head_bytes = 8 * sq * d * heads // job_heads  # Q, dO and the sums of dQ
     blocks, queue = _queue(problem, plan.persistent, job_heads, key_tiles, head_bytes)

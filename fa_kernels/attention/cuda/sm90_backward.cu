@@ -202,7 +202,7 @@ struct Consumer {
       write_dq(dq, before, 1);
     }
     await_products<0>(dv, dk, p, ds);
-    release(shared.q_ring, tiles++);
+    shared.q_ring.release(tiles++);  // each lane, for its own reads of the terms
   }
 
   // Shows what accumulate() wrote to the other warpgroup (dS) and to TMA (dQ). The fence in this
@@ -286,9 +286,9 @@ extern "C" __global__ void __launch_bounds__(kWarpgroup * (1 + kConsumers), 1)
     constexpr int kWarps = 4 * kConsumers;
     shared.k_ring.init(kWarps);
     shared.v_ring.init(kWarps);
-    shared.q_ring.init(kWarps);
+    shared.q_ring.init(32 * kWarps);
     shared.ds_written.init(kWarps);
-    shared.mailbox.ring.init(kWarps + 1);
+    shared.mailbox.ring.init(32 * (kWarps + 1));
     fence_barrier_init();
   }
   // The very first product for dQ, which is thrown away, reads this.

@@ -103,7 +103,7 @@ struct Consumer {
 
   FA_DEVICE int first_query(Job const& job) const { return job.rows.start + 64 * index; }
 
-  // Takes the next job, if there is one, and waits for its Q.
+  // Takes the next job, if there is one, and waits for its Q and its first K.
   FA_DEVICE bool next_job() {
     ticket = shared.mailbox.take(jobs);
     Job job = ticket.open();
@@ -111,6 +111,7 @@ struct Consumer {
     range = job.others;
     whole = whole_key_tiles(Band(problem, job.sequence), first_query(job), 64, kN);
     shared.q_ring.wait(jobs);
+    shared.k_ring.wait(tiles);
     return true;
   }
 
@@ -142,9 +143,11 @@ struct Consumer {
     }
     softmax.observe(s, first);
     softmax.exponentiate(s);
-    // Only the next step needs V. Waiting here keeps ptxas from moving the wait for P V up, ahead
-    // of the exponentials that should hide behind it: it does not move that across a branch.
+    s.pin();
+    // Only the next step needs these. Waiting here keeps ptxas from moving the wait for P V up,
+    // ahead of the exponentials that should hide behind it: it does not move that across a branch.
     shared.v_ring.wait(tiles);
+    if (n + 1 < range.end) shared.k_ring.wait(tiles + 1);
   }
   // endregion
 
@@ -153,7 +156,6 @@ struct Consumer {
   FA_DEVICE void step(Softmax<2>& softmax, int n, bool first) {
     Accumulator<kN> s;  // (64, kN)
     Turns turns{index};
-    shared.k_ring.wait(tiles);
     turns.wait();
     if (OVERLAP) {
       start_scores(s);
@@ -170,6 +172,7 @@ struct Consumer {
       await_products<0>(s);
       weigh(s, softmax, n, first);
     }
+    if (!first) softmax.rescale(o);
     p.round(s);
     ++tiles;
   }
@@ -202,7 +205,6 @@ struct Consumer {
     // The block's very first tile has none before it.
     Softmax<2> softmax(problem.scale);
     Accumulator<kN> s;
-    shared.k_ring.wait(tiles);
     start_scores(s);
     await_products<0>(s);
     weigh(s, softmax, range.begin, true);
@@ -213,10 +215,7 @@ struct Consumer {
     while (true) {
       o.clear();
 #pragma unroll 1
-      for (int n = range.begin + 1; n < range.end; ++n) {
-        step(softmax, n, false);
-        softmax.rescale(o);
-      }
+      for (int n = range.begin + 1; n < range.end; ++n) step(softmax, n, false);
       ending = ticket;
       ++jobs;
       if (!next_job()) break;
@@ -251,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(kWarpgroup * (1 + kConsumers), 1)
     shared.q_ring.init(kWarps);
     shared.k_ring.init(kWarps);
     shared.v_ring.init(kWarps);
-    shared.mailbox.ring.init(kWarps + 2);
+    shared.mailbox.ring.init(32 * (kWarps + 2));
     fence_barrier_init();
   }
   __syncthreads();

@@ -56,7 +56,7 @@ struct Mailbox {
   FA_DEVICE Ticket take(uint32_t n) {
     ring.wait(n);
     Ticket ticket{slot[min(int(threadIdx.x % 32), Ticket::kWords - 1)]};
-    release(ring, n);
+    ring.release(n);  // each lane for its own read
     return ticket;
   }
 

@@ -5,7 +5,8 @@ Starting no Jupyter kernel and skipping the other cells makes either job a matte
 
 import contextlib
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def attempt(notebook: Path, name: str, answer: str | None = None) -> None:
         magic = stub.source.partition("\n")[0] + "\n" if _is_cuda(stub) else ""
         stub.source = magic + answer
     chosen = [cell for cell in code[:end] if cell is stub or _is_setup(cell, code)]
-    with contextlib.chdir(notebook.parent):
+    with _beside(notebook):
         _run([*chosen, code[end]], notebook.name)
 
 
@@ -56,8 +57,20 @@ def record(notebook: Path, folder: Path) -> None:
         if i in timed or _is_setup(cell, code) or (_is_cuda(cell) and "--fails" not in cell.source)
     ]
     kernels = cache.digest(*(cell.source for cell in chosen if _is_cuda(cell)))[:12]
-    with timing.recording(folder.absolute(), kernels), contextlib.chdir(notebook.parent):
+    with timing.recording(folder.absolute(), kernels), _beside(notebook):
         _run(chosen, notebook.name)
+
+
+@contextlib.contextmanager
+def _beside(notebook: Path) -> Iterator[None]:
+    """As in Jupyter, cells run in the notebook's folder, and may import from it."""
+    folder = str(notebook.parent.absolute())
+    sys.path.insert(0, folder)
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        sys.path.remove(folder)
 
 
 def _is_cuda(cell: NotebookNode) -> bool:

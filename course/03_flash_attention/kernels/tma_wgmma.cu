@@ -1,0 +1,44 @@
+// Flash attention with TMA and WGMMA, and otherwise as on Ampere: every warp does the same work,
+// and the block meets at a barrier after each tile. Launch kGroups warpgroups.
+
+#include "warpgroup.cuh"
+
+// region: kernel
+struct Shared {
+  QueryTile q;
+  KeyTile k[2], v[2];
+  Mbarrier q_full, full[2];
+};
+
+__global__ void __launch_bounds__(kGroups* kWarpgroup)
+    attention(const __grid_constant__ CUtensorMap q, const __grid_constant__ CUtensorMap k,
+              const __grid_constant__ CUtensorMap v, __half* out, int queries, int keys) {
+  extern __shared__ Shared memory[];
+  Shared& s = memory[0];
+  int head = blockIdx.y, tiles = (keys + kN - 1) / kN;
+  auto load = [&](int n) {
+    s.full[n % 2].arrive_and_expect(2 * KeyTile::kBytes);
+    tma_load(&s.k[n % 2], k, s.full[n % 2], {0, n * kN, head});
+    tma_load(&s.v[n % 2], v, s.full[n % 2], {0, n * kN, head});
+  };
+  if (threadIdx.x == 0) {
+    s.q_full.init(1);
+    for (Mbarrier& full : s.full) full.init(1);
+    fence_barrier_init();
+    s.q_full.arrive_and_expect(QueryTile::kBytes);
+    tma_load(&s.q, q, s.q_full, {0, int(blockIdx.x) * kM, head});
+    load(0);
+  }
+  __syncthreads();
+
+  Warpgroup group{warpgroup_index()};
+  s.q_full.wait(0);
+  for (int n = 0; n < tiles; ++n) {
+    if (threadIdx.x == 0 && n + 1 < tiles) load(n + 1);
+    s.full[n % 2].wait(n / 2 % 2);
+    group.attend(s.q, s.k[n % 2], s.v[n % 2], keys - n * kN);
+    __syncthreads();
+  }
+  group.store(out, queries);
+}
+// endregion

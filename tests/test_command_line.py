@@ -6,7 +6,6 @@ import pytest
 
 from fa_kernels import bench
 from fa_kernels.__main__ import main
-from fa_kernels.bench import suites
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,6 +53,6 @@ def test_a_record_is_read_back_and_summarised(tmp_path):
         bench.Record.load(tmp_path / "r.json")
 
 
-@pytest.mark.parametrize("suite", suites.SUITES)
+@pytest.mark.parametrize("suite", ["attention", "shapes", "decoding", "memory"])
 def test_the_manual_shows_the_recorded_results(suite):
     assert bench.recorded(suite).markdown() in (ROOT / "docs" / "benchmarks.md").read_text()

@@ -39,6 +39,7 @@ _CHOICES: dict[str, Sequence[int]] = {
 _EMULATED = 80
 _MERGE_THREADS, _MERGE_COLUMNS = 128, 32
 _MAX_SPLITS, _LONGEST_SPLIT = 256, 4096
+_SATURATING_BLOCKS = 4  # of decoding, on each SM
 
 
 @contextlib.contextmanager
@@ -277,11 +278,12 @@ def _count_splits(problem: Problem, module: jit.Module, tile: Tiles, row_tiles: 
     if problem.cache is not None and problem.cache.num_splits:
         return min(problem.cache.num_splits, key_tiles, _MAX_SPLITS)
 
-    # Four blocks an SM saturate the memory, and all of them should run at once.
+    # Enough blocks to saturate the memory, and all of them should run at once.
     processors = jit.multiprocessors(problem.q.device)
     resident = _blocks_per_sm(module.attention_decode, tile) * processors
     blocks = problem.batch * problem.kv_heads * row_tiles
-    splits = min(_tiles_in(4 * processors, blocks), resident // blocks, key_tiles // 2) or 1
+    saturating = _tiles_in(_SATURATING_BLOCKS * processors, blocks)
+    splits = min(saturating, resident // blocks, key_tiles // 2) or 1
     if row_tiles == 1:
         # One block reads slowly, so none may be left to finish a long piece alone: not that of a
         # long sequence among short ones, nor the last of too few waves.

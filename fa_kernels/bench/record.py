@@ -89,7 +89,7 @@ class Record:
         keys = dict.fromkeys(key for row in rows for key in row.case)
         ours = dict.fromkeys(name for row in rows for name in row.ours)
         peers = dict.fromkeys(name for row in rows for name in row.peers)
-        table = [[*keys, *ours, *peers]]
+        table = [[*(key.replace("_", " ") for key in keys), *ours, *peers]]
         table.append(["---"] * len(table[0]))
         for row in rows:
             values = row.ours | row.peers

@@ -82,7 +82,7 @@ def _in_host_memory(allocation: _Allocation) -> Iterator[int]:
 
 
 def launch(
-    program: "emulator.Program",
+    program: emulator.Program,
     signature: Signature,
     shape: tuple[tuple[int, int, int], tuple[int, int, int], int],
     packer: Packer,

@@ -68,11 +68,11 @@ class Kernel:
         values = packer.flatten(arguments)
         tensors = packer.tensors(values)
         device = packer.device(tensors) or devices.device_for(self.module._arch)
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"kernels run on CUDA or CPU tensors, not on {device.type}")
         index = device.index  # None on the CPU.
 
         if index is None or emulated.profiles:
-            if device.type not in ("cpu", "cuda"):
-                raise ValueError(f"kernels run on CUDA or CPU tensors, not on {device.type}")
             self._check_block(block, shared_bytes, self.module._arch.capability)
             shape = (grid, block, shared_bytes)
             emulated.launch(self.module._program, self._signature, shape, packer, values, tensors)
@@ -93,8 +93,6 @@ class Kernel:
         function.launch(grid, block, shared_bytes, packer.pack(values))
 
     def _load(self, device: torch.device) -> driver.Function:
-        if device.type != "cuda":
-            raise ValueError(f"kernels run on CUDA or CPU tensors, not on {device.type}")
         loaded = self.module._load(device.index)
         room = devices.limits(device).shared_per_block - self.resources.shared_bytes
         prints = "vprintf" in self.ptx or ("call" in self.ptx and "vprintf" in self.module.ptx)

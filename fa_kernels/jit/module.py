@@ -106,7 +106,7 @@ class Module:
         )
 
     @functools.cached_property
-    def _program(self) -> "emulator.Program":
+    def _program(self) -> emulator.Program:
         return emulator.Program(self.ptx, self._artifacts.files)
 
     def _load(self, index: int) -> Any:

@@ -12,7 +12,7 @@ import torch
 from fa_kernels import jit
 from fa_kernels.attention import arguments, rules, schedule, switches
 from fa_kernels.attention.problem import Answer, Phase, Plan, Problem, Spec, Tiles
-from fa_kernels.attention.sm90 import launch
+from fa_kernels.attention.sm90 import launch, tuning
 from fa_kernels.jit.plan import Launch, per_call
 
 _SOURCE = "fp8_forward.cu"
@@ -174,19 +174,14 @@ def _plan_by_length(spec: Spec) -> Callable[[Problem], Plan]:
     plans = functools.cache(functools.partial(_plan, spec))
 
     def best(batch: int, queries: int, keys: int) -> Plan:
-        """The plan that ends soonest, counting the rows and the SMs that it leaves idle."""
         seen = keys  # by a query, on average
         if spec.left >= 0 and spec.right >= 0:
             seen = min(keys, spec.left + spec.right + 1)
         elif spec.banded:
             seen -= min(queries, keys) // 2
         speeds = tilings(spec.head_dim, spec.value_dim, seen > _MANY_KEYS)
-
-        def duration(tiling: Tiling) -> float:
-            jobs = batch * spec.heads * -(-queries // tiling.block_m)
-            return -(-jobs // processors) * tiling.block_m / speeds[tiling]
-
-        tiling = min(speeds, key=duration)
+        choices = [(tiling, tiling.block_m, speed) for tiling, speed in speeds.items()]
+        tiling = tuning.soonest(choices, batch * spec.heads, queries, processors)
         often_read = spec.group * queries * seen >= _PRETRANSPOSE_FROM * max(keys, 1)
         return plans(
             dataclasses.replace(tiling, pretranspose=tiling.value_dim > 128 and often_read)

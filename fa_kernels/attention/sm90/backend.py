@@ -87,27 +87,20 @@ class HopperBackend:
             plan = _plan(spec, phase, tuning.backward(spec))
             return (lambda p: _TOO_LARGE if tile_lists.too_large(p) else plan) if masked else plan
         choices = [
-            (_plan(spec, phase, tiling), tiling.block_m, tiling.block_m / speed)
+            (_plan(spec, phase, tiling), tiling.block_m, speed)
             for tiling, speed in tuning.forward(spec).items()
         ]
         processors = launch.processors_to_plan_for(spec)
 
         def by_length(problem: Problem) -> Plan | str:
-            """The plan that ends soonest, counting the rows and the SMs that it leaves idle."""
             if spec.kernel is None and is_decoding(spec, problem):
                 return "with so few queries, splitting the keys between blocks is faster"
             if masked and tile_lists.too_large(problem):
                 return _TOO_LARGE
-            if len(choices) == 1:
-                return choices[0][0]
-            heads = problem.batch * spec.heads
             queries = problem.seqlen_q
             if spec.packed:
                 queries = -(-problem.q.size(0) // (problem.batch or 1))
-            durations = [
-                -(heads * (-queries // rows) // processors) * of_job for _, rows, of_job in choices
-            ]
-            return choices[durations.index(min(durations))][0]
+            return tuning.soonest(choices, problem.batch * spec.heads, queries, processors)
 
         return by_length
 

@@ -1,7 +1,9 @@
 """The tilings of the Hopper kernels, and which one a problem gets."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fa_kernels.attention import tile_lists
 from fa_kernels.attention.problem import Spec
@@ -12,6 +14,7 @@ WIDTHS = (
     *((192, 128), (192, 192), (256, 256)),
 )
 _BARRIER_BYTES = 1024  # They need far less, but the tiles align the whole to this.
+_Choice = TypeVar("_Choice")
 
 
 def _row_bytes(width: int) -> int:
@@ -131,6 +134,21 @@ def forward(spec: Spec) -> dict[Forward, float]:
     if v <= 192:
         return {Forward(k, v, 2, 128 if v == 128 else 96, q_stages=1, pingpong=True): 1.0}
     return {Forward(k, v, 2, 64, q_stages=1, staging_columns=128): 1.0}
+
+
+def soonest(
+    choices: Sequence[tuple[_Choice, int, float]], heads: int, queries: int, processors: int
+) -> _Choice:
+    """The choice that ends soonest, counting the rows and the SMs that it leaves idle.
+
+    Each comes with the queries of its jobs and its relative speed. `heads` counts the whole batch.
+    """
+    if len(choices) == 1:
+        return choices[0][0]
+    durations = [
+        -(heads * (-queries // rows) // processors) * (rows / speed) for _, rows, speed in choices
+    ]
+    return choices[durations.index(min(durations))][0]
 
 
 def backward(spec: Spec) -> Backward:

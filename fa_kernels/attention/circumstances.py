@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_deterministic_algorithms,
     _is_any_autocast_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -24,7 +25,8 @@ def _circumstances() -> Hashable:
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
     )
-    return is_grad_enabled(), autocast, switches.current, switches.custom_mask, bounds.ON_GPUS
+    modes = is_grad_enabled(), autocast, _get_deterministic_algorithms()
+    return modes, switches.current, switches.custom_mask, bounds.ON_GPUS
 
 
 repeatable = repeats.repeatable(_circumstances)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from fa_kernels.attention import dispatch
+from fa_kernels.attention.circumstances import repeatable
 from fa_kernels.attention.interop import dtensor, flops, vmap
 from fa_kernels.attention.problem import NO_EXTRAS, Extras, Options, Phase
 from fa_kernels.jit.derivatives import eager_apply, refuse_tangents, without_gradient
@@ -116,7 +117,13 @@ def draw_rng(q: Tensor) -> Tensor:
     Drawing them on the device with torch's own generator is all it takes for `manual_seed`, CUDA
     graphs, torch.compile and checkpointing to treat our dropout as they treat torch's.
     """
-    return torch.randint(2**63 - 1, (2,), dtype=torch.int64, device=q.device)
+    return _draw_rng(q)[0]
+
+
+_draw_rng = as_step(
+    lambda q: (torch.randint(2**63 - 1, (2,), dtype=torch.int64, device=q.device),),
+    like=lambda q: (q.new_empty_strided((2,), (1,), dtype=torch.int64),),
+)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -173,13 +180,19 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
     needed = ctx.needs_input_grad
     if dout is None and dlse is None:
         return (None,) * len(needed)
-    saved, mask_gradient = ctx.saved_tensors, needed[3]
+    saved = ctx.saved_tensors
+    dout = torch.zeros_like(saved[0]) if dout is None else dout
+    return _from_saved(dout, dlse, saved, ctx.options, needed[3]) + (None,) * (len(needed) - 5)
+
+
+@repeatable
+def _from_saved(
+    dout: Tensor, dlse: Tensor | None, saved: tuple[Any, ...], options: Options, mask_gradient: bool
+) -> tuple[Tensor | None, ...]:
     extras = Extras(*saved[5:]) if len(saved) > 5 else NO_EXTRAS
-    tensors = torch.zeros_like(saved[0]) if dout is None else dout, dlse, *saved[:5]
-    grads = gradients(tensors, extras, ctx.options, mask_gradient)
+    grads = gradients((dout, dlse, *saved[:5]), extras, options, mask_gradient)
     dmask = grads[3] if mask_gradient else None
-    dsinks = None if extras.sinks is None else grads[-1]
-    return *grads[:3], dmask, dsinks, *(None,) * (len(needed) - 5)
+    return *grads[:3], dmask, None if extras.sinks is None else grads[-1]
 
 
 class _Attention(torch.autograd.Function):
@@ -202,7 +215,7 @@ class _Attention(torch.autograd.Function):
     backward = staticmethod(_gradients)
 
 
-_attach = as_step(eager_apply(_Attention), like=lambda *arguments: arguments[-1][0])
+_attach = eager_apply(_Attention, like=lambda *arguments: arguments[-1][0])
 
 
 class _Transformed(torch.autograd.Function):

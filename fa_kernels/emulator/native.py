@@ -96,7 +96,7 @@ def compile_library(what: str, source: Path, library: Path, flags: Sequence[str]
             f"{what} is built with g++, which is not on PATH. Install it, for "
             "example with `apt install g++` or `conda install -c conda-forge gxx`"
         )
-    command = [compiler, *flags, str(source), "-o", str(library)]
+    command = [compiler, str(source), *flags, "-o", str(library)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         raise CompileError(f"g++ could not build {what}:\n{done.stderr[:2000]}", done.stderr)

@@ -9,6 +9,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from fa_kernels.jit.eager import outside_graphs
+from fa_kernels.jit.standins import as_step
 
 
 def refuse_tangents(*values: Any) -> None:
@@ -26,12 +27,16 @@ def without_gradient(
     return _NoGradient.apply(message, len(results), *results, *inputs)
 
 
-def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def eager_apply(
+    function: type[torch.autograd.Function], like: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     """`function.apply` for calls that `torch.func` does not transform, at less cost.
 
-    All that is left of `Function.apply` then is to unwrap tensors that outlived a transform.
+    All that is left of `Function.apply` then is to unwrap tensors that outlived a transform. In a
+    script it is one step: see `as_step` for `like`.
     """
-    apply, unwrap = super(torch.autograd.Function, function).apply, _functorch.unwrap_if_dead  # type: ignore[misc]
+    apply = as_step(super(torch.autograd.Function, function).apply, like)  # type: ignore[misc]
+    unwrap = _functorch.unwrap_if_dead
     return lambda *values: apply(*[unwrap(x) if type(x) is Tensor else x for x in values])
 
 

@@ -100,8 +100,8 @@ class Function:
         prints: bool,
         cooperative: bool,
     ) -> None:
-        self._index, self._prints = index, prints
-        self._stream = torch._C._cuda_getCurrentRawStream
+        self._index, self.prints = index, prints
+        self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
         with _on_device(index):
             self.handle = _check(cuda.cuModuleGetFunction(module, signature.entry.encode()))
             attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -111,18 +111,15 @@ class Function:
                     cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                 )
                 _check(cuda.cuFuncSetAttribute(self.handle, attribute, 1))
-        self._launch = launcher(
-            _driver_for(index, cooperative),
-            int(_primary_context(index)),
-            int(self.handle),
-            signature,
-        )
+        driver, context = _driver_for(index, cooperative), int(_primary_context(index))
+        self.packed = pack_function(driver, context, int(self.handle), signature)
+        self._launch = functools.partial(_launcher_library().launch, self.packed)
 
     def launch(self, grid: Dim3, block: Dim3, shared_bytes: int, parameters: bytes) -> None:
         """Queue the kernel on torch's current stream. Tensor maps come from `map_describer`."""
         (x, y, z), (a, b, c) = grid, block
-        shape = _pack_shape(self._stream(self._index), x, y, z, a, b, c, shared_bytes)
-        if self._prints:
+        shape = _pack_shape(self.stream(), x, y, z, a, b, c, shared_bytes)
+        if self.prints:
             self._launch_and_print(shape, parameters)
         elif status := self._launch(shape, parameters):
             _check((cuda.CUresult(status),))
@@ -147,17 +144,14 @@ def _driver_for(index: int, cooperative: bool = False) -> bytes:
     return pack_driver(_entry_points(cooperative), 10 * major + minor)
 
 
-def launcher(
-    driver: bytes, context: int, handle: int, signature: Signature
-) -> Callable[[bytes, bytes], int]:
-    """`launch` of launcher.cpp for one kernel. `driver` comes from `pack_driver`."""
+def pack_function(driver: bytes, context: int, handle: int, signature: Signature) -> bytes:
+    """The `Function` of launcher.cpp. `driver` comes from `pack_driver`."""
     parameters = signature.parameters
     size = sum(p.offset + p.size for p in parameters[-1:])
     function = driver + struct.pack("<2Q2I", context, handle, size, len(parameters))
-    function += b"".join(
+    return function + b"".join(
         struct.pack("<2I", p.offset, p.type == "CUtensorMap_st") for p in parameters
     )
-    return functools.partial(_launcher_library().launch, function)
 
 
 @functools.cache

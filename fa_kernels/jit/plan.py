@@ -5,6 +5,7 @@ a library describes them once, in terms of symbols, and `LaunchPlan` keeps only 
 is left when the lengths and addresses are known.
 """
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,14 +15,14 @@ import torch
 
 from fa_kernels.jit import driver, emulated, symbols
 from fa_kernels.jit.kernel import Kernel
-from fa_kernels.jit.symbols import Script, Symbol, TensorSymbol, per_call
+from fa_kernels.jit.script import Launcher, Script
+from fa_kernels.jit.symbols import Symbol, TensorSymbol, per_call
 from fa_kernels.jit.tensor_map import TensorMap, kind_of
 
 __all__ = ["Launch", "LaunchPlan", "Map", "counter", "per_call"]
 
 # torch.compile's own code allocates with this, in half the time that `torch.empty` takes.
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # A torch for CPUs has none.
+_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Map:
@@ -76,28 +77,31 @@ class Launch:
             else:
                 self.values.append(x.address if isinstance(x, TensorSymbol) else x)
 
-    def direct(self, device: torch.device) -> Callable[..., None]:
-        """What launches on a GPU, given the grid and `values` as addresses and numbers."""
+    def direct(self, device: torch.device) -> Launcher | Callable[..., None]:
+        """What launches on a GPU, given the grid's sizes and `values` as addresses and numbers."""
         block, shared_bytes = self.block, self.shared_bytes
-        launch = self.kernel._function(device, block, shared_bytes).launch
+        function = self.kernel._function(device, block, shared_bytes)
         maps = {i: driver.map_format(len(self._flat[i].box)) for i in self._packer.maps}
-        pack = self._packer.struct_of(self._slots, maps).pack
+        layout = self._packer.struct_of(self._slots, maps)
 
-        def direct(grid: driver.Dim3, *values: Any) -> None:
-            if 0 in grid:
+        def direct(x: int, y: int, z: int, *values: Any) -> None:
+            if 0 in (grid := (x, y, z)):
                 return
             try:
-                parameters = pack(*values)
+                parameters = layout.pack(*values)
             except (struct.error, OverflowError):
                 self._name_the_misfit(values)
                 raise
-            launch(grid, block, shared_bytes, parameters)
+            function.launch(grid, block, shared_bytes, parameters)
 
-        return direct
+        if function.prints:
+            return direct
+        known = function.packed, layout.format.encode(), function.stream, block[0], shared_bytes
+        return Launcher(direct, *known)
 
-    def checked(self, grid: driver.Dim3, *values: Any) -> None:
-        """Launches as `kernel[...]` does, given the grid and `values` as tensors and numbers."""
-        if 0 in grid:
+    def checked(self, x: int, y: int, z: int, *values: Any) -> None:
+        """Launches as `kernel[...]` does, given `values` as tensors and numbers."""
+        if 0 in (grid := (x, y, z)):
             return
         self.kernel._check_grid(grid)
         self.kernel._run(grid, self.block, self.shared_bytes, self._packer, self._all(values))
@@ -140,36 +144,39 @@ class LaunchPlan:
         guards: Iterable[tuple[Symbol, bool]] = (),
         result: Any = None,
     ) -> None:
-        def empty(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-        self.script, on_gpu = Script(), device.type == "cuda"
-        checked: dict[str, Any] = {"empty": empty, "address": lambda tensor: tensor}
-        direct: dict[str, Any] = {"empty": empty, "address": torch.Tensor.data_ptr}
-        for guard in guards:
-            self.script.require(*guard)
-        for step in steps:
-            if isinstance(step, Launch):
-                name = f"launch{len(checked) - 1}"
-                checked[name], direct[name] = step.checked, on_gpu and step.direct(device)
-                step = symbols.call(Symbol(name), step.grid, *step.values)
-            self.script.add(step)
-        self.script.finish(result)
-        self._checked, self._gpu = self.script.function(checked), device.index if on_gpu else None
-        if on_gpu:
-            self._direct = self.script.function(direct)
-            self._on_current_gpu = self.script.function(direct | {"empty": _empty_on_current_gpu})
+        self._steps, self._device, self._guards, self._result = [*steps], device, [*guards], result
+        on_gpu = device.type == "cuda"
+        self.usual_run = self._write(direct=True) if on_gpu else self._checked_run
 
     def run(self, given: Mapping[str, Any] | Sequence[Any]) -> Any:
         """Allocate and launch, with these values for the `symbols.given` of each name."""
-        if self._gpu is None or emulated.profiles:
-            return self._checked(given)
-        return (self._on_current_gpu if _current_gpu() == self._gpu else self._direct)(given)
+        return (self._checked_run if emulated.profiles else self.usual_run)(given)
+
+    @functools.cached_property
+    def _checked_run(self) -> Callable[[Any], Any]:
+        return self._write(direct=False)
+
+    def _write(self, direct: bool) -> Callable[[Any], Any]:
+        device = self._device
+
+        def empty(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+        meanings = (_empty_on_gpu, torch.Tensor.data_ptr) if direct else (empty, symbols.same)
+        script = Script(dict(zip((symbols.ALLOCATE, symbols.ADDRESS), meanings, strict=True)))
+        for guard in self._guards:
+            script.require(*guard)
+        for step in self._steps:
+            if isinstance(step, Launch):
+                launch = step.direct(device) if direct else step.checked
+                step = Symbol(launch, *step.grid, *step.values)
+            script.add(step)
+        return script.function(self._result, device.index if direct else None)
 
 
 def counter(beside: Any) -> Any:
     """One int32, on the device of the tensor `beside`, that is 0 and that a kernel must leave 0."""
-    return TensorSymbol(torch.int32, 1, "{}({})", _zero_counter, beside.base)
+    return TensorSymbol(torch.int32, 1, _zero_counter, beside.base)
 
 
 _counters: dict[tuple[int, int], torch.Tensor] = {}

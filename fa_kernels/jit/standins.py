@@ -45,7 +45,7 @@ class Trace:
 
     def guards(self) -> list[tuple[Symbol, bool]]:
         """All conditions and their truths, in the order in which to try them."""
-        same = [Symbol("{} == {}", number, value) for number, value in self.fixed.items()]
+        same = [Symbol(operator.eq, number, value) for number, value in self.fixed.items()]
         rest = [
             (x, holds) for x, holds, sources in self._guards if not sources <= self.fixed.keys()
         ]
@@ -55,32 +55,29 @@ class Trace:
         """What takes the place of the argument `x`, which later calls have in `symbol`."""
         kind = type(x)
         if kind in constant_kinds:
-            self.kinds.append(Symbol("{} is {}", symbol, x))
+            self.kinds.append(Symbol(operator.is_, symbol, x))
             return x
-        self.kinds.append(Symbol("type({}) is {}", symbol, kind))
+        self.kinds.append(Symbol(operator.is_, Symbol(type, symbol), kind))
         if kind is int or kind is float:
             return Number(self, symbol, x, frozenset([symbol]))
         if kind is str:
-            self.kinds.append(Symbol("{} == {}", symbol, x))
+            self.kinds.append(Symbol(operator.eq, symbol, x))
             return x
         if kind is Tensor or kind is torch.nn.Parameter:
             return self._tensor(symbol, x)
         if kind is not tuple and not hasattr(kind, "_make"):
             raise Unrepeatable(f"an argument is a {kind.__name__}")
         if kind is tuple:
-            self.kinds.append(Symbol("len({}) == {}", symbol, len(x)))
+            self.kinds.append(Symbol(operator.eq, Symbol(len, symbol), len(x)))
         items = map(self.stand_in, symbols.items(symbol, len(x)), x)
         return getattr(kind, "_make", tuple)(list(items))
 
     def _tensor(self, symbol: Symbol, x: Tensor) -> "TensorStandIn":
-        self.kinds.append(Symbol("{}.dtype is {}", symbol, x.dtype))
-        self.kinds.append(Symbol("{}.device == {}", symbol, x.device))
-        self.kinds.append(Symbol("{}.layout is {}", symbol, x.layout))
-        self.kinds.append(Symbol("{}.is_nested is {}", symbol, x.is_nested))
-        if x.is_nested or x.layout is not torch.strided or not (x.is_cuda or x.is_cpu):
+        if not symbols.is_dense(x):
+            self.kinds.append(Symbol(operator.not_, Symbol(symbols.is_dense, symbol)))
             raise Unrepeatable("an argument is not a dense tensor with values")
-        tensor = TensorSymbol(x.dtype, x.ndim, "{}", symbol)
-        self.kinds.append(Symbol("len({}) == {}", tensor.sizes, x.ndim))
+        self.kinds.append(Symbol(symbols.is_like, symbol, x.new_empty(0), x.ndim))
+        tensor = TensorSymbol(x.dtype, x.ndim, symbols.same, symbol)
         return TensorStandIn.of(self, tensor, x, is_argument=True)
 
     def symbolic(self, x: Any) -> Any:
@@ -106,24 +103,18 @@ unwatched = torch._C.DisableTorchFunction
 def as_step(function: _Function, like: Callable[..., Any] | None = None) -> _Function:
     """Has every repeat of a call run `function`, which is not given stand-ins.
 
-    If it returns tensors, `like` takes the same arguments and gives some of the same types.
+    If it returns tensors, `like` takes the same arguments and gives some with the same layouts.
     """
 
     @functools.wraps(function)
     def step(*arguments: Any) -> Any:
-        if (trace := current.get()) is None:
+        if torch.compiler.is_compiling() or (trace := current.get()) is None:
             return function(*arguments)
-        trace.steps.append(result := symbols.call(function, *trace.symbolic(arguments)))
+        trace.steps.append(result := Symbol(function, *trace.symbolic(arguments)))
         made = like(*arguments) if like else ()
-        return tuple(
-            TensorStandIn.of(trace, TensorSymbol(x.dtype, x.ndim, "{}[{}]", result, i), x.device)
-            for i, x in enumerate(made)
-        )
+        return tuple(map(TensorStandIn.under_the_name, made, symbols.items(result, len(made))))
 
     return step  # type: ignore[return-value]
-
-
-_UNKNOWN: Any = type("Unknown", (), {})()  # No operator takes it, so it can decide no branch.
 
 
 class Number:
@@ -134,23 +125,17 @@ class Number:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # What `isinstance` goes by.
-        return type(self.known())
-
-    def known(self) -> Any:
-        """Its value in the real call."""
-        if self.value is _UNKNOWN:
-            raise Unrepeatable("a branch depends on what a step returned")
-        return self.value
+        return type(self.value)
 
     def _fixed(self) -> Any:
         if self.symbol in self.sources:
-            self.trace.fixed[self.symbol] = self.known()
+            self.trace.fixed[self.symbol] = self.value
         else:
-            self.trace.note(Symbol("{} == {}", self.symbol, self.known()), True, self.sources)
+            self.trace.note(Symbol(operator.eq, self.symbol, self.value), True, self.sources)
         return self.value
 
     def __bool__(self) -> bool:
-        return self.trace.note(Symbol("{}", self.symbol), bool(self.known()), self.sources)
+        return self.trace.note(self.symbol, bool(self.value), self.sources)
 
     def __index__(self) -> int:
         return operator.index(self._fixed())
@@ -162,22 +147,22 @@ class Number:
         return hash(self._fixed())
 
     def __neg__(self) -> "Number":
-        return Number(self.trace, -self.symbol, -self.known(), self.sources)
+        return Number(self.trace, -self.symbol, -self.value, self.sources)
 
 
-def _operator(name: str, sign: str, reflected: bool = False) -> Callable[[Number, Any], Any]:
+def _operator(name: str, reflected: bool = False) -> Callable[[Number, Any], Any]:
     function, compares = getattr(operator, f"__{name}__"), name in _COMPARISONS
 
     def method(self: Number, other: Any) -> Any:
         if type(other) is Number:
-            symbol, value, sources = other.symbol, other.known(), self.sources | other.sources
+            symbol, value, sources = other.symbol, other.value, self.sources | other.sources
         elif type(other) in (int, float, bool):
             symbol, value, sources = other, other, self.sources
         else:
             return NotImplemented
         step = -1 if reflected else 1
-        result = Symbol(f"{{}} {sign} {{}}", *(self.symbol, symbol)[::step])
-        value = function(*(self.known(), value)[::step])
+        result = Symbol(function, *(self.symbol, symbol)[::step])
+        value = function(*(self.value, value)[::step])
         if compares:
             return self.trace.note(result, value, sources)
         return Number(self.trace, result, value, sources)
@@ -185,13 +170,12 @@ def _operator(name: str, sign: str, reflected: bool = False) -> Callable[[Number
     return method
 
 
-_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
-for _name, _sign in (_COMPARISONS | {"pow": "**"}).items():
-    setattr(Number, f"__{_name}__", _operator(_name, _sign))
-for _name, _sign in (_ARITHMETIC | {"or": "|"}).items():
-    setattr(Number, f"__{_name}__", _operator(_name, _sign))
-    setattr(Number, f"__r{_name}__", _operator(_name, _sign, reflected=True))
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+for _name in (*_COMPARISONS, "pow"):
+    setattr(Number, f"__{_name}__", _operator(_name))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "or"):
+    setattr(Number, f"__{_name}__", _operator(_name))
+    setattr(Number, f"__r{_name}__", _operator(_name, reflected=True))
 
 # Methods that change nothing, and whose results' types and ranks follow from the guards so far.
 _PURE = ("clone", "contiguous", "expand", "new_full", "reshape", "resolve_neg")
@@ -238,7 +222,7 @@ class TensorStandIn(_AnyTensor):
 
     @classmethod
     def of(
-        cls, trace: Trace, symbol: TensorSymbol, real: Any, is_argument: bool = False
+        cls, trace: Trace, symbol: TensorSymbol, real: Tensor, is_argument: bool = False
     ) -> "TensorStandIn":
         """For a tensor whose sizes and strides each call reads from it."""
 
@@ -248,11 +232,13 @@ class TensorStandIn(_AnyTensor):
                 Number(trace, x, n, frozenset([x if is_argument else None])) for x, n in pairs
             )
 
-        unknown = [_UNKNOWN] * symbol.ndim
-        shape, strides = (real.shape, real.stride()) if isinstance(real, Tensor) else (unknown,) * 2
-        return cls(
-            trace, symbol, real, numbers(symbol.shape, shape), numbers(symbol.stride(), strides)
-        )
+        layout = numbers(symbol.shape, real.shape), numbers(symbol.stride(), real.stride())
+        return cls(trace, symbol, real, *layout)
+
+    def under_the_name(self, name: Symbol) -> "TensorStandIn":
+        """For a tensor like this one, which a step of the call has yet to make."""
+        symbol = TensorSymbol(self.dtype, self.ndim, symbols.same, name)
+        return TensorStandIn(self.trace, symbol, self.device, self.shape, self.strides)
 
     def __len__(self) -> int:
         return operator.index(self.shape[0])
@@ -285,13 +271,17 @@ class TensorStandIn(_AnyTensor):
     @property
     def requires_grad(self) -> bool:
         wanted = self._ask("__getattribute__", "requires_grad")
-        return self.trace.note(Symbol("{}.requires_grad", self.symbol.base), wanted)
+        return self.trace.note(Symbol(symbols.requires_grad, self.symbol.base), wanted)
 
     def is_neg(self) -> bool:
-        return self.trace.note(Symbol("{}.is_neg()", self.symbol.base), self._ask("is_neg"))
+        if self._real is None:
+            return False
+        return self.trace.note(Symbol(Tensor.is_neg, self.symbol.base), self._ask("is_neg"))
 
     def is_contiguous(self) -> bool:
-        condition = Symbol("{}.is_contiguous()", self.symbol)
+        if self._real is None and self.strides == (1,):
+            return True
+        condition = Symbol(Tensor.is_contiguous, self.symbol)
         return self.trace.note(condition, self._ask("is_contiguous"))
 
     def to(self, dtype: torch.dtype) -> "TensorStandIn":
@@ -311,7 +301,7 @@ class TensorStandIn(_AnyTensor):
 
     def unbind(self) -> tuple["TensorStandIn", ...]:
         views = (
-            TensorSymbol(self.dtype, self.ndim - 1, "{}[{}]", self.symbol, i)
+            TensorSymbol(self.dtype, self.ndim - 1, operator.getitem, self.symbol, i)
             for i in range(len(self))
         )
         layout = self.shape[1:], self.strides[1:]
@@ -325,15 +315,14 @@ class TensorStandIn(_AnyTensor):
             return getattr(self._real, method)(*arguments, **named)
 
     def _call(self, name: str, *arguments: Any, **named: Any) -> "TensorStandIn":
-        symbolic = self.trace.symbolic((*arguments, *named.values()))
-        places = ["{}"] * len(arguments) + [f"{key}={{}}" for key in named]
-        form = f"{{}}.{name}({', '.join(places)})"
+        method, symbolic = getattr(Tensor, name), self.trace.symbolic(arguments)
+        method = functools.partial(method, **named) if named else method
         if name in _IN_PLACE:
-            self.trace.steps.append(Symbol(form, self.symbol, *symbolic))
+            self.trace.steps.append(Symbol(method, self.symbol, *symbolic))
             return self
         with unwatched():
             real = self._ask(name, *_values(arguments), **named)
-            symbol = TensorSymbol(real.dtype, real.ndim, form, self.symbol, *symbolic)
+            symbol = TensorSymbol(real.dtype, real.ndim, method, self.symbol, *symbolic)
             return TensorStandIn.of(self.trace, symbol, real)
 
 
@@ -344,4 +333,4 @@ for _name in _PURE + _IN_PLACE:
 def _values(x: Any) -> Any:
     if type(x) is tuple:
         return tuple(map(_values, x))
-    return x.known() if type(x) is Number else x
+    return x.value if type(x) is Number else x

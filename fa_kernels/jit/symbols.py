@@ -1,7 +1,7 @@
 """Symbols: stand-ins for the numbers and tensors that change from one call to the next.
 
 Arithmetic on a symbol computes nothing. It gives another symbol, which remembers how to compute it,
-and a `Script` writes such recipes out as one Python function without branches or loops.
+and a `Script` (script.py) turns such recipes into a function.
 """
 
 import functools
@@ -12,27 +12,30 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def _operator(form: str) -> Callable[..., "Symbol"]:
-    return lambda *operands: Symbol(form, *operands)
+def _operators(function: Any) -> tuple[Callable[..., "Symbol"], Callable[..., "Symbol"]]:
+    return lambda a, b: Symbol(function, a, b), lambda a, b: Symbol(function, b, a)
 
 
 class Symbol:
-    """A Python expression, `form`, with a place for each operand: Symbol("{} + {}", n, 1)."""
+    """What `function(*operands)` will return when a script runs: Symbol(operator.add, n, 1)."""
 
-    def __init__(self, form: str, *operands: Any) -> None:
-        self.form, self.operands = form, operands
+    def __init__(self, function: Any, *operands: Any) -> None:
+        self.function, self.operands = function, operands
 
-    __add__, __radd__ = _operator("{0} + {1}"), _operator("{1} + {0}")
-    __sub__, __rsub__ = _operator("{0} - {1}"), _operator("{1} - {0}")
-    __mul__, __rmul__ = _operator("{0} * {1}"), _operator("{1} * {0}")
-    __floordiv__, __rfloordiv__ = _operator("{0} // {1}"), _operator("{1} // {0}")
-    __mod__, __rmod__ = _operator("{0} % {1}"), _operator("{1} % {0}")
-    __truediv__, __rtruediv__ = _operator("{0} / {1}"), _operator("{1} / {0}")
-    __neg__ = _operator("-{}")
+    __add__, __radd__ = _operators(operator.add)
+    __sub__, __rsub__ = _operators(operator.sub)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __floordiv__, __rfloordiv__ = _operators(operator.floordiv)
+    __mod__, __rmod__ = _operators(operator.mod)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+
+    def __neg__(self) -> "Symbol":
+        return Symbol(operator.neg, self)
 
     def _unknown(self, *_: object) -> NoReturn:
         raise TypeError(
@@ -47,27 +50,26 @@ class Symbol:
 class TensorSymbol(Symbol):
     """A tensor whose type and number of dimensions never change. The methods are torch's."""
 
-    def __init__(self, dtype: torch.dtype, ndim: int, form: str, *operands: Any) -> None:
-        super().__init__(form, *operands)
+    def __init__(self, dtype: torch.dtype, ndim: int, function: Any, *operands: Any) -> None:
+        super().__init__(function, *operands)
         self.dtype, self.ndim = dtype, ndim
-        self.sizes = Symbol("{}.shape", self)
-        self.shape = items(self.sizes, ndim)
-        self._strides = items(Symbol("{}.stride()", self), ndim)
+        self.shape: tuple[Any, ...] = tuple(Symbol(Tensor.size, self, i) for i in range(ndim))
+        self._strides: tuple[Any, ...] = tuple(Symbol(Tensor.stride, self, i) for i in range(ndim))
         self.base = self  # A tensor that starts at the same address.
 
     @functools.cached_property
     def address(self) -> Symbol:
-        """What the script's function `address` gives for it."""
-        return Symbol("address({})", self) if self.base is self else self.base.address
+        """What a launch gets for it: a number on a GPU, and the tensor in the emulator."""
+        return Symbol(ADDRESS, self) if self.base is self else self.base.address
 
     @functools.cached_property
     def pointer(self) -> Symbol:
         """Its address as a number, also in the emulator."""
-        return Symbol("{}.data_ptr()", self) if self.base is self else self.base.pointer
+        return Symbol(Tensor.data_ptr, self) if self.base is self else self.base.pointer
 
     def transpose(self, a: int, b: int) -> "TensorSymbol":
         """Its address, sizes and strides come from this tensor, so a run rarely makes the view."""
-        view = TensorSymbol(self.dtype, self.ndim, "{}.transpose({}, {})", self, a, b)
+        view = TensorSymbol(self.dtype, self.ndim, Tensor.transpose, self, a, b)
         order = [{a: b, b: a}.get(dim, dim) for dim in range(self.ndim)]
         view.base, view.shape = self.base, tuple(self.shape[dim] for dim in order)
         view._strides = tuple(self._strides[dim] for dim in order)
@@ -75,9 +77,9 @@ class TensorSymbol(Symbol):
 
     def laid_out(self, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> "TensorSymbol":
         """The same tensor, with sizes and strides that a run need not read from it."""
-        same = TensorSymbol(self.dtype, self.ndim, "{}", self)
-        same.base, same.shape, same._strides = self.base, shape, strides
-        return same
+        known = TensorSymbol(self.dtype, self.ndim, same, self)
+        known.base, known.shape, known._strides = self.base, shape, strides
+        return known
 
     def dim(self) -> int:
         return self.ndim
@@ -95,23 +97,40 @@ class TensorSymbol(Symbol):
 
     def new_zeros(self, shape: Any, dtype: torch.dtype | None = None) -> "TensorSymbol":
         x = self.new_empty(shape, dtype)
-        return TensorSymbol(x.dtype, x.ndim, "{}.zero_()", x)
+        return TensorSymbol(x.dtype, x.ndim, Tensor.zero_, x)
+
+
+GIVEN = Symbol(None)  # The argument of a script.
+ALLOCATE, ADDRESS = object(), object()  # For two functions that depend on where a script runs.
+requires_grad = operator.attrgetter("requires_grad")
+
+
+def same(x: Any) -> Any:
+    """For a symbol that is another name for its operand."""
+    return x
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether `x` has strides, and values that a kernel can read."""
+    strided = x.layout is torch.strided and not x.is_nested
+    return strided and (x.is_cuda or x.is_cpu) and torch._C._has_storage(x)
+
+
+def is_like(x: Tensor, example: Tensor, ndim: int) -> bool:
+    """Whether `x` is dense, with the example's type and device, and so many dimensions."""
+    return is_dense(x) and (x.dtype, x.device, x.ndim) == (example.dtype, example.device, ndim)
 
 
 def empty(shape: tuple[Any, ...], strides: tuple[Any, ...], dtype: torch.dtype) -> TensorSymbol:
-    """What the script's function `empty` gives: a new tensor on the plan's device."""
-    made = TensorSymbol(dtype, len(shape), "empty({}, {}, {})", shape, strides, dtype)
+    """A new tensor on the plan's device."""
+    made = TensorSymbol(dtype, len(shape), ALLOCATE, shape, strides, dtype)
     made.shape, made._strides = shape, strides
     return made
 
 
 def items(sequence: Symbol, count: int) -> tuple[Any, ...]:
     """A symbol for each item."""
-    return tuple(_Item("{}[{}]", sequence, index, count) for index in range(count))
-
-
-class _Item(Symbol):
-    """A script unpacks all the items of a sequence at once, which is faster than indexing it."""
+    return tuple(Symbol(operator.getitem, sequence, index) for index in range(count))
 
 
 def given(name: str | int, example: object = None) -> Any:
@@ -119,23 +138,18 @@ def given(name: str | int, example: object = None) -> Any:
 
     For a tensor, pass one like it. For a list, a tuple or a dict, the result is one of symbols.
     """
-    return _like(Symbol("given[{}]", name), example)
+    return _like(Symbol(operator.getitem, GIVEN, name), example)
 
 
 def _like(symbol: Symbol, example: Any) -> Any:
-    if isinstance(example, torch.Tensor):
-        return TensorSymbol(example.dtype, example.dim(), "{}", symbol)
+    if isinstance(example, Tensor):
+        return TensorSymbol(example.dtype, example.dim(), same, symbol)
     if isinstance(example, dict):
-        return {key: _like(Symbol("{}[{}]", symbol, key), x) for key, x in example.items()}
+        return {key: _like(Symbol(operator.getitem, symbol, key), x) for key, x in example.items()}
     if isinstance(example, (list, tuple)):
         found = map(_like, items(symbol, len(example)), example)
         return getattr(example, "_make", type(example))(found)
     return symbol
-
-
-def call(function: Any, *arguments: Any) -> Symbol:
-    """What `function(*arguments)` returns when the script runs."""
-    return Symbol(f"{{}}({', '.join(['{}'] * len(arguments))})", function, *arguments)
 
 
 def per_call(function: _Function) -> _Function:
@@ -151,89 +165,9 @@ def per_call(function: _Function) -> _Function:
     def deferred(*arguments: Any) -> Any:
         if not any(isinstance(x, Symbol) for x in arguments):
             return function(*arguments)
-        result = call(function, *arguments)
-        if results is torch.Tensor:
-            return TensorSymbol(arguments[0].dtype, arguments[0].ndim, "{}", result)
+        result = Symbol(function, *arguments)
+        if results is Tensor:
+            return TensorSymbol(arguments[0].dtype, arguments[0].ndim, same, result)
         return items(result, count) if count else result
 
     return typing.cast(_Function, deferred)
-
-
-class Script:
-    """A function of one argument, `given`, that computes each symbol added to it once."""
-
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._variables: dict[Symbol, str] = {}
-        self._constants: dict[str, Any] = {}
-        self._names: dict[int, str] = {}  # Of the constants, by their id.
-        self._computed: dict[str, str] = {}  # The variable of each expression that calls nothing.
-        self._required: set[str] = set()
-        self._unpacked: set[str] = set()
-
-    def add(self, value: Any) -> str:
-        """Write whatever lines `value` still needs, and return an expression for it."""
-        if not isinstance(value, Symbol):
-            return self._literal(value)
-        if type(value) is _Item:
-            sequence, index, count = value.operands
-            if (whole := self.add(sequence)) not in self._unpacked:
-                self._unpacked.add(whole)
-                self._lines.append(
-                    f"    {''.join(f'{whole}_{i}, ' for i in range(count))}= {whole}\n"
-                )
-            return f"{whole}_{index}"
-        if value not in self._variables:
-            text = self._expression(value)
-            name = text if text.isidentifier() else self._computed.get(text)
-            if name is None:
-                name = f"x{len(self._lines)}"
-                self._lines.append(f"    {name} = {text}\n")
-                if "(" not in text:
-                    self._computed[text] = name
-            self._variables[value] = name
-        return self._variables[value]
-
-    def require(self, condition: Symbol, holds: bool) -> None:
-        """Write a line that returns None unless the truth of `condition` is `holds`."""
-        line = f"    if {'not ' * holds}{self._expression(condition)}: return\n"
-        if line not in self._required:
-            self._required.add(line)
-            self._lines.append(line)
-
-    def finish(self, result: Any) -> None:
-        """Write the line that returns `result`."""
-        self._lines.append(f"    return {self.add(result)}\n")
-
-    def _expression(self, symbol: Symbol) -> str:
-        return symbol.form.format(*map(self.add, symbol.operands))
-
-    def _literal(self, value: Any) -> str:
-        if value is None or type(value) in (bool, int, str):
-            return repr(value)
-        if type(value) is dict:
-            return f"{{{', '.join(f'{key!r}: {self.add(x)}' for key, x in value.items())}}}"
-        if type(value) is list:
-            return f"[{', '.join(map(self.add, value))}]"
-        if isinstance(value, tuple) and (type(value) is tuple or _has_symbols(value)):
-            kind = "" if type(value) is tuple else self._literal(type(value))
-            return f"{kind}({''.join(f'{self.add(item)}, ' for item in value)})"
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self._constants[name] = value
-        return name
-
-    def __str__(self) -> str:
-        return f"def run(given):\n{''.join(self._lines)}    pass"
-
-    def function(self, names: dict[str, Any]) -> Callable[[Any], Any]:
-        """The script, compiled. `names` are the global variables that forms mention."""
-        scope = self._constants | names
-        exec(_compiled(str(self)), scope)
-        return typing.cast(Callable[[Any], Any], scope["run"])
-
-
-_compiled = functools.lru_cache(maxsize=1)(lambda text: compile(text, "<launch plan>", "exec"))
-
-
-def _has_symbols(value: Any) -> bool:
-    return isinstance(value, Symbol) or (isinstance(value, tuple) and any(map(_has_symbols, value)))

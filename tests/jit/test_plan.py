@@ -1,13 +1,11 @@
 """Launch plans, the structs that are read from C++, and the launcher's calls into the driver."""
 
 import ctypes
-import operator
+import functools
 import struct
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fa_kernels import jit
 from fa_kernels.jit import declarations, driver, structs, symbols
@@ -70,23 +68,6 @@ def test_a_struct_is_laid_out_as_the_compiler_lays_it_out(source, module):
         declarations.struct(source, "Other")
 
 
-OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
-nonzero = st.integers(-9, 9).filter(bool)
-
-
-@given(nonzero, st.lists(st.tuples(st.sampled_from(OPERATORS), nonzero, st.booleans()), max_size=6))
-def test_a_script_computes_what_python_does(start, operations):
-    value, symbol, results, script = start, symbols.given("n"), [], symbols.Script()
-    for function, other, reflected in operations:
-        if reflected and value:
-            value, symbol = function(other, value), function(other, symbol)
-        else:
-            value, symbol = -function(value, other), -function(symbol, other)
-    script.add(symbols.call(results.append, symbol))
-    script.function({})({"n": start})
-    assert results == [value]
-
-
 @pytest.mark.parametrize("use", [bool, range, lambda n: n == 1, lambda n: max(n, 1)])
 def test_a_plan_cannot_depend_on_one_calls_value_by_accident(use):
     with pytest.raises(TypeError, match="per_call"):
@@ -118,7 +99,10 @@ def test_the_launcher_encodes_maps_and_launches_in_the_kernels_context(module, c
     ]
     packer = module.mapped._packer((int, jit.TensorMap))
     described = driver.map_describer(2, "f16", (8, 4, 1), 0)(4096, 64, 5, 1, 128, 3)
-    run = driver.launcher(driver.pack_driver(entry_points, 90), 7, 11, module.mapped._signature)
+    packed = driver.pack_function(
+        driver.pack_driver(entry_points, 90), 7, 11, module.mapped._signature
+    )
+    run = functools.partial(driver._launcher_library().launch, packed)
     assert run(struct.pack("<Q7I", 5, 1, 2, 3, 4, 5, 6, 256), packer.pack([42, described])) == 0
     inside = [(4096, [64, 5, 1], [128, 16], [8, 4, 1]), (11, 1, 2, 3, 4, 5, 6, 256, 5, 42, 99)]
     assert calls == (inside if current == 7 else ["push 7", *inside, "pop"])

@@ -33,6 +33,11 @@ def flash(target, q, k, v):
     return fa.flash_attn_func(q, k, v, 0.0, 1 / len(q[0]), causal=True, kernel=target.kernel)
 
 
+def dropout(target, q, k, v):
+    torch.manual_seed(0)
+    return fa.flash_attn_func(q, k, v, 0.25, kernel=target.kernel)
+
+
 def sdpa(target, *qkv):
     return fa.scaled_dot_product_attention(
         *heads_first(*qkv), enable_gqa=True, kernel=target.kernel
@@ -98,6 +103,16 @@ def test_a_script_serves_lengths_that_it_has_not_seen(target, call):
     call(target, *first), call(target, *first)  # Under autograd, each writes one script.
     with only_scripts():
         torch.testing.assert_close(call(target, *second), expected, atol=2e-3, rtol=2e-3)
+
+
+def test_a_script_draws_dropouts_seed_as_the_function_does():
+    first, second = FP32.qkv(5, 6), FP32.qkv(7, 4)
+    with repeats.switched_off():
+        expected = trained(dropout)(FP32, *second), torch.rand(1, device=first[0].device)
+    trained(dropout)(FP32, *first), trained(dropout)(FP32, *first)
+    with only_scripts():
+        results = trained(dropout)(FP32, *second), torch.rand(1, device=first[0].device)
+    torch.testing.assert_close(results, expected)
 
 
 def misaligned(x):

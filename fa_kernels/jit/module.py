@@ -120,7 +120,7 @@ class Module:
         with tempfile.TemporaryDirectory() as folder:
             cubin = Path(folder) / "kernel.cubin"
             cubin.write_bytes(self._artifacts.cubin)
-            return toolchain.disassemble(cubin)
+            return toolchain.run_tool("cuobjdump", "--dump-sass", cubin)
 
     def _warnings(self) -> str:
         return diagnostics.warnings(self.log, self._artifacts.files)

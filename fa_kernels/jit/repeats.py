@@ -4,10 +4,10 @@ A call's checks and choices take several times as long as its launch, and nearly
 out as they did last time. So after a call has succeeded, its function runs once more, on stand-ins
 (`standins.py`). That leaves one flat script: the guards, then the allocations and the launches.
 
-    if not x2 == 128: return          # the head dim, which chose the kernel
-    if not x7 == x9: return           # the check that k and v have one length
-    x12 = empty((x4, x5, 16, 128), ...)
-    launch1(...)
+    require q.size(3) == 128          # the head dim, which chose the kernel
+    require k.size(1) == v.size(1)    # a check of the arguments
+    out = empty((q.size(0), q.size(1), 16, 128), ...)
+    launch(...)
 
 A later call that passes all guards would have taken the same branches, so it runs only the script.
 Any other call runs the function itself, which raises its usual errors or gives another script.

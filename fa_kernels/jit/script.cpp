@@ -302,7 +302,7 @@ bool shortcut(Operands& x, Value& result) try {
       for (int i = 0; i < x.step.count; ++i) PyTuple_SetItem(result.object, i, boxed(x[i]));
       return true;
     case kType:
-      return result.object = shared(x[0].object ? type_of(x[0].object) : &PyLong_Type);
+      return result.object = shared(x[0].object ? type_of(x[0].object) : &PyLong_Type), true;
     case kLaunch:
       return launched(x);
     case kCall:

@@ -142,17 +142,15 @@ def cute_include() -> Path:
     )
 
 
-def disassemble(cubin: Path) -> str:
-    """The SASS of every kernel in `cubin`."""
-    cure = "Install it with `pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm`."
-    tools = {"NVDISASM_PATH": str(program("nvdisasm", cure).parent)}
-    result = subprocess.run(
-        [program("cuobjdump", cure), "--dump-sass", cubin],
-        capture_output=True,
-        text=True,
-        check=False,
-        env=os.environ | tools,
+def run_tool(name: str, *arguments: str | Path) -> str:
+    """What one of the programs for machine code prints: ptxas, nvdisasm or cuobjdump."""
+    packages = "nvidia-cuda-nvcc nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm"
+    cure = f"Install it with `pip install {packages}`."
+    tools = {"NVDISASM_PATH": str(program("nvdisasm", cure).parent)}  # cuobjdump calls it.
+    command = [program(name, cure), *arguments]
+    done = subprocess.run(
+        command, capture_output=True, text=True, check=False, env=os.environ | tools
     )
-    if result.returncode:
-        raise CompileError(f"cuobjdump could not read the kernel: {result.stderr}", result.stderr)
-    return result.stdout
+    if done.returncode:
+        raise CompileError(f"{name} could not read the kernel: {done.stderr}", done.stderr)
+    return done.stdout + done.stderr

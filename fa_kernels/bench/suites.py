@@ -11,7 +11,7 @@ from pathlib import Path
 from fa_kernels import jit
 from fa_kernels.bench.record import Record
 
-SUITES = ("attention", "workloads", "shapes", "decoding", "memory", "gemm", "cute90")
+SUITES = ("attention", "workloads", "shapes", "decoding", "memory", "host", "gemm", "cute90")
 
 
 def run(names: Sequence[str], folder: Path) -> list[Record]:

@@ -85,7 +85,8 @@ class Script:
             return self._places[key]
         if type(value) is dict:
             return self._call(_dict, (tuple(value), *value.values()))
-        return self._call({tuple: _tuple, list: _list}.get(type(value), type(value)), value)
+        makers: dict[type, Any] = {tuple: _tuple, list: _list}
+        return self._call(makers.get(type(value), type(value)), value)  # Else it is a NamedTuple.
 
     def _call(self, function: Any, operands: Any) -> int:
         function = self._meanings.get(id(function), function)

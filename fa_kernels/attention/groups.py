@@ -9,6 +9,7 @@ from torch import Tensor
 from fa_kernels.attention import arguments
 from fa_kernels.attention.problem import Problem
 from fa_kernels.jit.plan import Launch, per_call
+from fa_kernels.jit.symbols import either
 
 _THREADS, _CHUNK = 256, 8  # Each thread adds up so many columns.
 
@@ -38,12 +39,11 @@ def partials(problem: Problem, parts: int, zeroed: bool = True) -> tuple[Tensor,
     return _partial(problem.dk, parts, zeroed), _partial(problem.dv, parts, zeroed)
 
 
-@per_call
 def _partial(x: Tensor, parts: int, zeroed: bool) -> Tensor:
-    if parts == 1:
-        return x
+    """With one part it is `x` itself, and the new tensor has no heads."""
+    several = per_call(min)(parts - 1, 1)
     new = x.new_zeros if zeroed else x.new_empty
-    return new(*x.shape[:-2], x.size(-2) * parts, x.size(-1))
+    return either(x, new((*x.shape[:-2], x.size(-2) * parts * several, x.size(-1))), several)
 
 
 def add_up(problem: Problem, dk: Tensor, dv: Tensor) -> Launch | None:

@@ -20,7 +20,7 @@ from fa_kernels.bench.timing import Work
 
 SOURCES = ("attention",)
 HEADS, HEAD_DIM = 16, 128
-_ROUNDS, _CALLS = 30, 8  # Short turns, because a host's speed changes from moment to moment.
+_ROUNDS, _CALLS = 12, 20  # Many turns, because a host's speed changes from moment to moment.
 
 Case = Callable[[int], Work]  # Gives call number n, whose length no other has.
 

@@ -146,11 +146,11 @@ class LaunchPlan:
     ) -> None:
         self._steps, self._device, self._guards, self._result = [*steps], device, [*guards], result
         on_gpu = device.type == "cuda"
-        self.usual_run = self._write(direct=True) if on_gpu else self._checked_run
+        self._usual_run = self._write(direct=True) if on_gpu else self._checked_run
 
     def run(self, given: Mapping[str, Any] | Sequence[Any]) -> Any:
         """Allocate and launch, with these values for the `symbols.given` of each name."""
-        return (self._checked_run if emulated.profiles else self.usual_run)(given)
+        return (self._checked_run if emulated.profiles else self._usual_run)(given)
 
     @functools.cached_property
     def _checked_run(self) -> Callable[[Any], Any]:
@@ -185,9 +185,10 @@ _counters: dict[tuple[int, int], torch.Tensor] = {}
 def _zero_counter(beside: torch.Tensor) -> torch.Tensor:
     """The launches of a stream run in turn, so they can share one. A graph needs its own."""
     index = beside.get_device()
-    if index < 0 or torch._C._cuda_isCurrentStreamCapturing():
+    stream = None if index < 0 else torch._C._cuda_getCurrentRawStream(index)
+    # The default stream, which is 0, cannot be captured.
+    if stream is None or (stream and torch._C._cuda_isCurrentStreamCapturing()):
         return beside.new_zeros(1, dtype=torch.int32)
-    key = index, torch._C._cuda_getCurrentRawStream(index)
-    if key not in _counters:
+    if (key := (index, stream)) not in _counters:
         _counters[key] = driver.lasting_zero(index)
     return _counters[key]

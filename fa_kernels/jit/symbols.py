@@ -128,6 +128,16 @@ def empty(shape: tuple[Any, ...], strides: tuple[Any, ...], dtype: torch.dtype) 
     return made
 
 
+def either(first: Any, second: Any, which: Any) -> Any:
+    """The first of two tensor symbols if `which` is 0, and the second if it is 1."""
+
+    def chosen(one: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(Symbol(operator.getitem, pair, which) for pair in zip(one, other, strict=True))
+
+    base = TensorSymbol(first.dtype, first.ndim, operator.getitem, (first.base, second.base), which)
+    return base.laid_out(chosen(first.shape, second.shape), chosen(first.stride(), second.stride()))
+
+
 def items(sequence: Symbol, count: int) -> tuple[Any, ...]:
     """A symbol for each item."""
     return tuple(Symbol(operator.getitem, sequence, index) for index in range(count))

@@ -90,7 +90,8 @@ def decode(module: jit.Module, tile: Tiles, p: Problem) -> Iterator[Launch]:
         count = per_call(min)(spec.num_splits, _tiles_in(p.seqlen_k, tile.block_n), _MAX_SPLITS)
     else:
         blocks, per_sm = p.batch * spec.kv_heads * row_tiles, _blocks_per_sm(kernel, tile)
-        count = _count_splits(blocks, row_tiles, p.seqlen_k, tile.block_n, per_sm, spec.processors)
+        key_tiles, fewest = _tiles_in(p.seqlen_k, tile.block_n), p.seqlen_k // _LONGEST_SPLIT
+        count = _count_splits(blocks, row_tiles, key_tiles, fewest, per_sm, spec.processors)
     rows = _rows_to_merge(p.batch * spec.heads * p.seqlen_q, count)
     splits = arguments.struct("sm80_decode.cu", "Splits")(
         results=p.lse.new_empty(rows * count * (tile.head_dim + 1)), rows=rows, count=count
@@ -114,21 +115,21 @@ def _rows_to_merge(rows: int, splits: int) -> int:
 
 
 @per_call
-@functools.lru_cache(maxsize=16)  # Every layer of a model asks the same.
+@functools.lru_cache(maxsize=16)  # Step after step of decoding asks the same.
 def _count_splits(
-    blocks: int, row_tiles: int, keys: int, block_n: int, per_sm: int, processors: int
+    blocks: int, row_tiles: int, key_tiles: int, fewest: int, per_sm: int, processors: int
 ) -> int:
     """Into how many pieces to cut the keys. Lengths are on the GPU, so this goes by capacity."""
     # Enough blocks to saturate the memory, and all of them should run at once. An SM with one block
     # more than the others would end late, and so would a split with one tile more.
-    key_tiles, resident = _tiles_in(keys, block_n), per_sm * processors
+    resident = per_sm * processors
     wanted = min(_SATURATING_BLOCKS * processors, resident)
     splits = min(wanted // blocks, key_tiles // 2) or 1
     splits = _tiles_in(key_tiles, _tiles_in(key_tiles, splits))
     if row_tiles == 1:
         # One block reads slowly, so none may be left to finish a long piece alone: not that of a
         # long sequence among short ones, nor the last of too few waves.
-        splits = max(splits, keys // _LONGEST_SPLIT)
+        splits = max(splits, fewest)
         if blocks * splits > resident:
             splits = max(splits, min(_tiles_in(4 * resident, blocks), key_tiles // 8))
     return min(splits, _MAX_SPLITS)

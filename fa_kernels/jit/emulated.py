@@ -129,6 +129,13 @@ def buffers_of(
     tensors: dict[int, torch.Tensor], names: Sequence[str]
 ) -> Iterator[dict[int, emulator.Buffer]]:
     """The tensors as the emulator sees them, for one launch. Their keys index `names`."""
+    for slot, x in tensors.items():
+        room = x.untyped_storage().nbytes() - x.storage_offset() * x.element_size()
+        if x.numel() and _span(x) > room:
+            raise ValueError(
+                f"the storage of `{names[slot]}` has been freed or shrunk, and no longer holds its "
+                f"{tuple(x.shape)} elements; pass a tensor that has its values"
+            )
     buffers: dict[int, emulator.Buffer] = {}
     with contextlib.ExitStack() as stack:
         for number, allocation in enumerate(_allocations(tensors), start=1):

@@ -46,6 +46,14 @@ def test_every_scalar_type_arrives(m, device):
     assert out.tolist() == values
 
 
+@pytest.mark.parametrize("bytes_left", [0, 19])
+def test_the_emulator_refuses_a_tensor_whose_storage_has_shrunk(m, bytes_left):
+    x = torch.ones(5)[1:]
+    x.untyped_storage().resize_(bytes_left)
+    with pytest.raises(ValueError, match="storage of `x` has been freed or shrunk"):
+        m.scale[1, 4](x, 2.0, 4)
+
+
 def test_numpy_arrays_and_scalars(m):
     x = np.arange(4, dtype=np.float32)
     m.scale[np.int64(1), np.int32(4)](x, np.float32(3), np.int64(4))

@@ -63,10 +63,8 @@ def add_up(problem: Problem, dk: Tensor, dv: Tensor) -> Launch | None:
     batch, keys = (1, *problem.dk.shape[:-2])[-2:]
     threads = batch * keys * (spec.kv_heads * max(x.chunks for x in sums))
     parts = dk.size(-2) // spec.kv_heads
-    grid = _blocks(threads, parts), 2
+    grid = (
+        -(-threads // _THREADS) * per_call(min)(parts - 1, 1),
+        2,
+    )  # With one part, nothing is launched.
     return Launch(kernel, grid, _THREADS, 0, *sums, batch, keys, spec.kv_heads, parts)
-
-
-@per_call
-def _blocks(threads: int, parts: int) -> int:
-    return -(-threads // _THREADS) if parts > 1 else 0

@@ -1,10 +1,12 @@
 """The order in which a launch takes its tiles: the struct of `cuda/schedule.cuh`."""
 
-from typing import Any
+import operator
+from typing import Any, NoReturn
 
 from fa_kernels.attention import arguments
 from fa_kernels.attention.problem import Problem
 from fa_kernels.jit.plan import per_call
+from fa_kernels.jit.symbols import unless
 
 # What the heads of a section may keep in L2. It is a small part of an A100's 40 MiB: each half of
 # L2 keeps its own copy, two sections run at once where they meet, and other data streams through.
@@ -13,15 +15,18 @@ LAST_WAVES = 2  # With so many tiles for each block, the short ones make up for 
 _MAX_BLOCKS = 2**31 - 1
 
 
-@per_call
 def count_blocks(batch: int, heads: int, tiles: int) -> int:
     """One for each tile of each head, if a grid can hold them."""
-    if batch * heads * tiles > _MAX_BLOCKS:
-        raise ValueError(
-            f"{batch} sequences of {heads} heads and {tiles} tiles need more than {_MAX_BLOCKS} "
-            "thread blocks; split the batch, or pass a tighter max_seqlen"
-        )
-    return batch * heads * tiles
+    blocks = batch * heads * tiles
+    fits = per_call(operator.le)(blocks, _MAX_BLOCKS)
+    return per_call(unless)(fits, _refuse_blocks, blocks, batch, heads, tiles)
+
+
+def _refuse_blocks(batch: int, heads: int, tiles: int) -> NoReturn:
+    raise ValueError(
+        f"{batch} sequences of {heads} heads and {tiles} tiles need more than {_MAX_BLOCKS} "
+        "thread blocks; split the batch, or pass a tighter max_seqlen"
+    )
 
 
 def _order(tiles: int, heads: int, section: int, last: int) -> Any:
@@ -53,8 +58,8 @@ def in_sections(
     return count_blocks(problem.batch, heads, tiles), _order(tiles, heads, *sections)
 
 
-@per_call
 def _sections(all_heads: int, tiles: int, head_bytes: int, last_tiles: int) -> tuple[int, int]:
     """The heads of a section, and the first head of the last one."""
-    section = min(L2_BYTES // (head_bytes or 1) or 1, all_heads)
-    return section, max(0, all_heads * tiles - last_tiles) // (tiles * section) * section
+    smaller, larger = per_call(min), per_call(max)
+    section = smaller(larger(L2_BYTES // larger(head_bytes, 1), 1), all_heads)
+    return section, larger(0, all_heads * tiles - last_tiles) // (tiles * section) * section

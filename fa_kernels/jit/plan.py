@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fa_kernels.jit import driver, emulated, symbols
+from fa_kernels.jit import driver, emulated, scratch, symbols
 from fa_kernels.jit.kernel import Kernel
 from fa_kernels.jit.script import Launcher, Script
 from fa_kernels.jit.symbols import Symbol, TensorSymbol, per_call
@@ -156,6 +156,11 @@ class LaunchPlan:
     def _checked_run(self) -> Callable[[Any], Any]:
         return self._write(direct=False)
 
+    def _pooled(self) -> dict[Symbol, Symbol]:
+        values = [x for step in self._steps if isinstance(step, Launch) for x in step.values]
+        rest = [step.grid if isinstance(step, Launch) else step for step in self._steps]
+        return scratch.pooled(values, (rest, self._guards, self._result))
+
     def _write(self, direct: bool) -> Callable[[Any], Any]:
         device = self._device
 
@@ -164,12 +169,15 @@ class LaunchPlan:
 
         meanings = (_empty_on_gpu, torch.Tensor.data_ptr) if direct else (empty, symbols.same)
         script = Script(dict(zip((symbols.ALLOCATE, symbols.ADDRESS), meanings, strict=True)))
+        # The emulator keeps the tensors apart, so that it sees a kernel stray from one to the next.
+        moved = self._pooled() if direct else {}
         for guard in self._guards:
             script.require(*guard)
         for step in self._steps:
             if isinstance(step, Launch):
                 launch = step.direct(device) if direct else step.checked
-                step = Symbol(launch, *step.grid, *step.values)
+                values = (moved.get(x, x) if isinstance(x, Symbol) else x for x in step.values)
+                step = Symbol(launch, *step.grid, *values)
             script.add(step)
         return script.function(self._result, device.index if direct else None)
 

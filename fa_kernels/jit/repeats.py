@@ -86,7 +86,7 @@ def repeatable(circumstances: Callable[[], Hashable]) -> Callable[[_Function], _
     def decorate(function: _Function) -> _Function:
         known: dict[Hashable, Scripts] = {}
         _tables.append(known)
-        is_compiling = torch.compiler.is_compiling
+        is_compiling = torch.compiler.is_dynamo_compiling
 
         @outside_graphs
         def run(arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -104,7 +104,8 @@ def repeatable(circumstances: Callable[[], Hashable]) -> Callable[[_Function], _
         def first_call(key: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
             scripts = known.get(key) or Scripts()
             # The script of an outer call will hold this one's work too.
-            if _in_first_call.get() or not _writing or not scripts.has_room():
+            busy = _in_first_call.get() or torch.compiler.is_compiling()
+            if busy or not _writing or not scripts.has_room():
                 return function(*arguments, **named)
             token = _in_first_call.set(True)
             try:

@@ -25,6 +25,7 @@ void Py_IncRef(PyObject*), Py_DecRef(PyObject*);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
 PyObject* PyObject_Vectorcall(PyObject*, PyObject* const*, size_t count, PyObject* names);
 PyObject *PyObject_Type(PyObject*), *PyObject_GetAttr(PyObject*, PyObject*);
+void* PyType_GetSlot(PyObject*, int slot);
 int PyObject_IsTrue(PyObject*);
 PyObject* PyLong_FromLongLong(long long);
 long long PyLong_AsLongLongAndOverflow(PyObject*, int* overflow);
@@ -46,7 +47,7 @@ namespace {
 enum Op : int32_t {
   kAdd, kSubtract, kMultiply, kFloorDivide, kModulo, kOr, kMin, kMax,
   kEqual, kUnequal, kLess, kAtMost, kGreater, kAtLeast, kNegate,
-  kIs, kItem, kTuple, kType,
+  kIs, kItem, kTuple, kType, kUnless,
   kSize, kStride, kPointer, kRequiresGrad, kIsNeg, kIsLike,
   kLaunch, kRequire, kForbid, kReturn, kCall,
 };
@@ -65,6 +66,13 @@ PyObject* type_of(PyObject* object) {
   PyObject* type = PyObject_Type(object);
   Py_DecRef(type);  // The object keeps it alive.
   return type;
+}
+
+// Or a NamedTuple: anything that a tuple's own function indexes.
+bool is_tuple(PyObject* object) {
+  constexpr int kSubscript = 5;  // Py_mp_subscript
+  static void* const own = PyType_GetSlot(&PyTuple_Type, kSubscript);
+  return PyType_GetSlot(type_of(object), kSubscript) == own;
 }
 
 PyObject* shared(PyObject* object) { return Py_IncRef(object), object; }
@@ -293,7 +301,7 @@ bool shortcut(Operands& x, Value& result) try {
       return x[1].object && (result = truth(x[0].object == x[1].object), true);
     case kItem: {
       PyObject* tuple = x[0].object;
-      if (!tuple || type_of(tuple) != &PyTuple_Type || x[1].object) return false;
+      if (!tuple || !is_tuple(tuple) || x[1].object) return false;
       if (size_t(x[1].number) >= size_t(PyTuple_Size(tuple))) return false;
       return result = unboxed(shared(PyTuple_GetItem(tuple, x[1].number))), true;
     }
@@ -303,6 +311,8 @@ bool shortcut(Operands& x, Value& result) try {
       return true;
     case kType:
       return result.object = shared(x[0].object ? type_of(x[0].object) : &PyLong_Type), true;
+    case kUnless:
+      return x[0].object == kTrue && !x[2].object && (result = x[2], true);
     case kLaunch:
       return launched(x);
     case kCall:

@@ -49,7 +49,7 @@ def _dict(keys: tuple[Any, ...], *items: Any) -> dict[Any, Any]:
 _SHORTCUTS: tuple[Any, ...] = (
     *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.or_),
     *(min, max, operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge),
-    *(operator.neg, operator.is_, operator.getitem, _tuple, type),
+    *(operator.neg, operator.is_, operator.getitem, _tuple, type, symbols.unless),
     *(Tensor.size, Tensor.stride, Tensor.data_ptr, symbols.requires_grad, Tensor.is_neg),
     symbols.is_like,
 )

@@ -92,7 +92,10 @@ class Trace:
             return {name: self.symbolic(item) for name, item in x.items()}
         if type(x) is tuple or type(x) is list:
             return type(x)(map(self.symbolic, x))
-        return x._make(map(self.symbolic, x)) if hasattr(x, "_make") else x
+        if not hasattr(x, "_make"):
+            return x
+        items = list(map(self.symbolic, x))  # A constant stays the very object that it is.
+        return x if all(map(operator.is_, items, x)) else x._make(items)
 
 
 current: ContextVar[Trace | None] = ContextVar("trace", default=None)

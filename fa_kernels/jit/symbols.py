@@ -110,6 +110,11 @@ def same(x: Any) -> Any:
     return x
 
 
+def unless(holds: bool, complain: Callable[..., NoReturn], value: Any, *details: Any) -> Any:
+    """`value`, if the condition holds. A script need not call Python to find that out."""
+    return value if holds else complain(*details)
+
+
 def is_dense(x: Tensor) -> bool:
     """Whether `x` has strides, and values that a kernel can read."""
     strided = x.layout is torch.strided and not x.is_nested

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import Tensor
 
-from fa_kernels.jit import driver, symbols
+from fa_kernels.jit import driver, scratch, symbols
 from fa_kernels.jit.script import Launcher, Script
 from fa_kernels.jit.symbols import Symbol
 
@@ -43,11 +43,20 @@ def test_arithmetic_agrees_at_the_edges_of_64_bits(function):
     assert [(a, b) for a in NUMBERS for b in NUMBERS if not agrees(function, a, b)] == []
 
 
+class Backwards(tuple):
+    def __getitem__(self, i):
+        return super().__getitem__(~i)
+
+
+ROWS = [(5, 2**70, "a"), sys.version_info, Launcher(*range(6)), Backwards((1, 2)), [5], {1: 2}, 4]
+
+
 def test_the_other_shortcuts_for_plain_values_agree():
     for x in NUMBERS:
         assert agrees(operator.neg, x) and agrees(type, x) and agrees(min, x, 1, -1)
         assert all(agrees(operator.is_, x, y) for y in (None, True, False))
-        assert all(agrees(operator.getitem, row, x) for row in [(5, 2**70, "a"), [5], {1: 2}, 4])
+        assert all(agrees(operator.getitem, row, x) for row in ROWS)
+        assert all(agrees(symbols.unless, holds, operator.neg, x, x) for holds in (True, False, 2))
 
 
 @given(st.lists(st.sampled_from([operator.add, operator.sub, operator.floordiv, operator.mod])))
@@ -106,6 +115,25 @@ def test_a_run_keeps_nothing_however_it_ends():
     assert [outcome(run, {"n": n}) for n in (0, 1)] == ["None", ZeroDivisionError]
     assert run({"n": 2})[0] == 1
     assert [alive() for alive in made] == [None] * 3 and sys.getrefcount(constant) == before
+
+
+@given(st.integers(0, 1000))
+def test_only_tensors_that_nothing_else_needs_share_an_allocation(n):
+    like, length = symbols.given("x", torch.empty(1)), symbols.given("n")
+    a, b, result, measured = (like.new_empty((length, columns)) for columns in (3, 1, 1, 1))
+    values = [a.address, like.address, result.address, 7, b.address, measured.address, a.address]
+    moved = scratch.pooled([*values, Symbol(len, measured)], {"out": [result.transpose(0, 1)]})
+    assert list(moved) == [a.address, b.address]
+
+    made = []
+
+    def allocate(shape, strides, dtype):
+        made.append(shape[0] * dtype.itemsize)
+
+    script = Script({symbols.ALLOCATE: allocate, symbols.ADDRESS: lambda _: 0})
+    first, second = script.function(list(moved.values()))({"n": n})
+    assert first == 0 and second % 512 == 0 and 12 * n <= second < 12 * n + 512
+    assert len(made) == 1 and 4 * n <= made[0] - second < 4 * n + 512
 
 
 def launching(layout, status=0):

@@ -92,7 +92,9 @@ def decode(module: jit.Module, tile: Tiles, p: Problem) -> Iterator[Launch]:
         blocks, per_sm = p.batch * spec.kv_heads * row_tiles, _blocks_per_sm(kernel, tile)
         key_tiles, fewest = _tiles_in(p.seqlen_k, tile.block_n), p.seqlen_k // _LONGEST_SPLIT
         count = _count_splits(blocks, row_tiles, key_tiles, fewest, per_sm, spec.processors)
-    rows = _rows_to_merge(p.batch * spec.heads * p.seqlen_q, count)
+    rows = (
+        p.batch * spec.heads * p.seqlen_q * per_call(min)(count - 1, 1)
+    )  # None to merge with one split.
     splits = arguments.struct("sm80_decode.cu", "Splits")(
         results=p.lse.new_empty(rows * count * (tile.head_dim + 1)), rows=rows, count=count
     )
@@ -107,11 +109,6 @@ def decode(module: jit.Module, tile: Tiles, p: Problem) -> Iterator[Launch]:
     grid, sizes = (rows, _tiles_in(spec.value_dim, _MERGE_COLUMNS)), (p.seqlen_q, spec.value_dim)
     merged = view(p.out), p.lse, spec.heads, *sizes
     yield Launch(module.merge_splits, grid, _MERGE_THREADS, 0, splits, *merged)
-
-
-@per_call
-def _rows_to_merge(rows: int, splits: int) -> int:
-    return rows if splits > 1 else 0
 
 
 @per_call

@@ -81,13 +81,15 @@ def _list_jobs(
     return schedule.count_blocks(1, cut["heads"], tiles), jobs, table
 
 
-@per_call
 def _blocks(jobs: int, processors: int, emulated: bool) -> tuple[int, int]:
     """How many blocks there are, and whether they take job after job."""
-    # The emulator foresees a launch's cost from its first blocks, so a big one gets a block a job.
-    if emulated and jobs > _MOST_EMULATED_JOBS:
-        return jobs, 0
-    return min(jobs, processors), 1
+    return _emulated_blocks(jobs, processors) if emulated else (per_call(min)(jobs, processors), 1)
+
+
+@per_call
+def _emulated_blocks(jobs: int, processors: int) -> tuple[int, int]:
+    """The emulator foresees a launch's cost from its first blocks, so a big one gets one a job."""
+    return (jobs, 0) if jobs > _MOST_EMULATED_JOBS else (min(jobs, processors), 1)
 
 
 def scheduler_for(

@@ -100,7 +100,7 @@ def test_a_script_serves_lengths_that_it_has_not_seen(target, call):
     )
     with repeats.switched_off():
         expected = call(target, *second)
-    call(target, *first), call(target, *first)  # Under autograd, each writes one script.
+    call(target, *first)
     with only_scripts():
         torch.testing.assert_close(call(target, *second), expected, atol=2e-3, rtol=2e-3)
 
@@ -109,7 +109,7 @@ def test_a_script_draws_dropouts_seed_as_the_function_does():
     first, second = FP32.qkv(5, 6), FP32.qkv(7, 4)
     with repeats.switched_off():
         expected = trained(dropout)(FP32, *second), torch.rand(1, device=first[0].device)
-    trained(dropout)(FP32, *first), trained(dropout)(FP32, *first)
+    trained(dropout)(FP32, *first)
     with only_scripts():
         results = trained(dropout)(FP32, *second), torch.rand(1, device=first[0].device)
     torch.testing.assert_close(results, expected)

@@ -171,6 +171,60 @@ def test_a_late_maximum_moves_the_reference(hopper, head_dim, dtype, level, rise
     fa.check_accuracy(out, q, k, v, lse=lse)
 
 
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (128, torch.bfloat16)])
+def test_one_warp_may_guess_wrong_while_the_others_guess_right(hopper, head_dim, dtype):
+    """Three queries each meet one huge score, in different tiles of keys."""
+    q, k, v = torch.randn(3, 1, 800, 1, head_dim)
+    q = q[:, :128]
+    for query, key in ((5, 600), (40, 300), (100, 200)):
+        k[0, key] = 6 * q[0, query]
+    q, k, v = (x.to(hopper, dtype) for x in (q, k, v))
+    out, lse, _ = fa.flash_attn_func(q, k, v, kernel="sm90", return_attn_probs=True)
+    fa.check_accuracy(out, q, k, v, lse=lse)
+
+
+@pytest.mark.parametrize("head_dim", [64, in_full(128), in_full(256)])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("softcap", "level", "outlier"),
+    [
+        (50, 0, 0),
+        (50, 19, 19),
+        (50, -19, -19),
+        (50, 19, 32),
+        (4, 0, -12),
+        (50, 70, 70),
+        (1e9, 0, 9),
+    ],
+)
+def test_softcap_by_polynomial_and_beyond_its_range(
+    hopper, head_dim, sign, softcap, level, outlier
+):
+    """The polynomial serves for scores up to half the cap. One tile has keys at `outlier`."""
+    q, k, v = torch.randn(3, 1, 640, 1, head_dim)
+    q = q[:, :64] / 4
+    q[..., 0], k[..., 0] = sign * head_dim**0.5, level
+    k[:, 260:380, :, 0] = outlier
+    q, k, v = (x.to(hopper, torch.float16).requires_grad_() for x in (q, k, v))
+    options = {"softcap": softcap, "softmax_scale": sign * head_dim**-0.5}
+    out, lse, _ = fa.flash_attn_func(q, k, v, kernel="sm90", return_attn_probs=True, **options)
+    dout = torch.randn_like(out)
+    grads = torch.autograd.grad(out, (q, k, v), dout)
+    fa.check_accuracy(out, q, k, v, lse=lse, dout=dout, grads=grads, **options)
+
+
+def test_scores_far_below_the_cap_need_tanh_only_in_the_first_and_last_tile():
+    """Only the emulator counts instructions. There are eight tiles of keys."""
+
+    def tanhs(softcap):
+        q, k, v = torch.randn(3, 1, 1024, 1, 64).half()
+        with fa.profile() as p:
+            fa.flash_attn_func(q[:, :128], k, v, softcap=softcap, kernel="sm90")
+        return sum(x.instructions for line, x in p.lines.items() if "tanh.approx" in line.text)
+
+    assert 0 < 4 * tanhs(50.0) == tanhs(1.0)
+
+
 @pytest.mark.parametrize("slope", [-0.2, 0.2])
 def test_scores_that_keep_climbing_cost_no_second_softmax(slope):
     """Every guess would be wrong. The exact steps alone cost little more than right guesses."""

@@ -70,10 +70,12 @@ def test_the_steps_of_a_product_follow_each_other_closely(tiling):
 def test_the_exponentials_run_before_the_wait_for_the_output():
     (tiling,) = tuning.forward(spec(128, 128))
     code = "\n".join(instructions(tiling))
-    hidden = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
-    per_step = tiling.block_n // 2
-    # The inner loop has a guessed and an exact softmax, and a job's first step only the exact one.
-    assert [part.count("MUFU.EX2") // per_step for part in hidden] == [2, 1]
+    steps = [step.split("DEPBAR.LE gsb0, 0x0") for step in code.split("DEPBAR.LE gsb0, 0x1")[1:]]
+    per_softmax = tiling.block_n // 2
+    softmaxes = [[part.count("MUFU.EX2") // per_softmax for part in step] for step in steps]
+    # In the loop, the short cut has a wait of its own; a guessed and an exact softmax share the
+    # next. A job's first step has only the exact one.
+    assert softmaxes == [[1, 2, 0], [1, 0, 0]]
 
 
 def test_the_forward_loop_keeps_its_scale_in_a_uniform_register():

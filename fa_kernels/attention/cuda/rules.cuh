@@ -60,6 +60,54 @@ struct Softcap {
   }
 };
 
+// Softcap for Softmax::try_weights: turns a product straight into its weight's exponent.
+struct AnySoftcap {
+  float scale;
+  Operand const& cap;
+
+  FA_DEVICE float operator()(float product, float shift) const {
+    Score score{product, scale, 1};
+    Softcap::apply(score, Place{}, cap);
+    return fmaf(score.value, score.unit * kLog2e, -shift);
+  }
+  FA_DEVICE void pace(int column, float sum_so_far) const {}
+  FA_DEVICE bool valid() const { return true; }
+};
+
+// The same without the tanh instruction, which would compete with the exponentials for their unit.
+// For |x| <= 1/2, tanh x = x + a x³ + b x⁵ to within 1e-5. After a tile, valid() says whether all
+// its scores were in that range.
+struct SmallSoftcap {
+  static constexpr float kLargestTanh = 0.45f;  // a little less than tanh(1/2)
+
+  float linear, cubic, quintic, largest_square;  // all in terms of the product
+  unsigned top = 0;  // the largest square so far, as bits: Hopper compares three integers at once
+  float zero = 0, next_zero = 0;
+
+  FA_DEVICE SmallSoftcap(float scale, float cap) {
+    float ratio = __fdividef(scale, cap), square = ratio * ratio;
+    linear = scale * kLog2e;
+    cubic = linear * square * -0.33185092f;
+    quintic = linear * square * square * 0.11544097f;
+    // With larger products, a coefficient that has underflowed would be missed.
+    largest_square = fminf(__fdividef(0.25f, square), 1e12f);
+  }
+
+  FA_DEVICE float operator()(float product, float shift) {
+    float square = fmaf(product, product, zero);
+    top = max(top, __float_as_uint(square));
+    return fmaf(fmaf(fmaf(quintic, square, cubic), square, linear), product, -shift);
+  }
+
+  // Makes later columns depend on earlier weights. Otherwise ptxas works out most polynomials
+  // before the first exponential, and runs out of registers.
+  FA_DEVICE void pace(int column, float sum_so_far) {
+    if (column > 0 && column % 4 == 0) zero = next_zero, next_zero = 0 * sum_so_far;
+  }
+
+  FA_DEVICE bool valid() const { return __uint_as_float(top) <= largest_square; }
+};
+
 // ALiBi: a penalty for distance, with a slope for each head.
 struct Alibi {
   static FA_DEVICE void apply(Score& score, Place const& at, Operand const& slopes) {

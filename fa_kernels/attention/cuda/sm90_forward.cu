@@ -14,6 +14,8 @@
 //
 // A job starts at its last keys and walks back. Most models favour recent keys, so a row meets its
 // large scores early, and the softmax seldom has to move its reference.
+#include <climits>
+
 #include "sm90_cache.cuh"
 #include "sm90_jobs.cuh"
 #include "softmax.cuh"
@@ -66,6 +68,8 @@ FA_DEVICE Job plan(Problem const& problem, TileLists const& lists, Pages const& 
   return {work.batch, work.head, rows, sequence, range};
 }
 
+constexpr int kTilesAfterDraw = 3;  // enough to hide the draw, and the load of the next Q
+
 // One warp draws the jobs and loads their Q, one streams K, and one V. None holds up another.
 FA_DEVICE void produce(Shared& shared, Problem const& problem, Scheduler const& scheduler,
                        TileLists const& lists, Pages const& pages, Maps maps, int warp) {
@@ -79,10 +83,16 @@ FA_DEVICE void produce(Shared& shared, Problem const& problem, Scheduler const& 
   }
   auto stream = [&](auto& buffers, auto& ring, CUtensorMap const& map) {
     uint32_t tiles = 0;
-    shared.slot.for_each([&](Job const& job) {
+    for (uint32_t jobs = 0;; ++jobs) {
+      Job job = shared.slot.read(jobs).gather();
+      if (!job.exists()) return;
+      // Releasing the slot lets the scheduler draw the next job. That waits until this job has
+      // almost ended, so that each job goes to the block that will be free first.
+      int draw_at = min(job.others.begin + kTilesAfterDraw, job.others.end - 1);
       Rows keys(problem.keys, job.sequence.keys, job.batch, job.head / problem.group);
 #pragma unroll 1
       for (int n = job.others.end - 1; n >= job.others.begin; --n, ++tiles) {
+        if (n == draw_at) shared.slot.ring.release(jobs);
         int tile = kListed ? lists.tiles[lists.index(list_of(lists, job), n)].number() : n;
         if (kCached) {
           int length = job.sequence.keys.length;
@@ -91,7 +101,7 @@ FA_DEVICE void produce(Shared& shared, Problem const& problem, Scheduler const& 
           load_item(buffers, ring, tiles, map, keys, tile * kN);
         }
       }
-    });
+    }
   };
   if (warp == 1) stream(shared.k, shared.k_ring, maps.k);
   if (warp == 2) stream(shared.v, shared.v_ring, maps.v);
@@ -114,6 +124,11 @@ struct Turns {
 
 using Weights = Fragment<Element, kN>;  // (64, kN)
 
+// Whether whole tiles can take a short cut from products to weights: see Consumer::guess. Wider
+// heads have no registers to spare for it, and their longer products hide the softmax anyway.
+constexpr bool kShortCut = LAZY_RESCALE && kD <= 128 && !kListed && !Variant::kDropout &&
+                           (!Variant::kChangesScores || Variant::kOnlySoftcap);
+
 struct Consumer {
   Shared& shared;
   Problem const& problem;
@@ -122,12 +137,13 @@ struct Consumer {
   Thread thread;
   uint32_t jobs = 0, tiles = 0;  // finished so far; they number the items of the rings
   JobInLanes current;
-  TileRange range, whole;    // its key tiles, and those of them that need no mask
-  Weights p;                 // of the tile before
-  Accumulator<kDv> o;        // (64, kDv)
-  int list;                  // with tile lists: the job's,
-  ListedTile listed, ahead;  // this step's entry and the next,
-  unsigned kept[2] = {};     // and this step's mask
+  TileRange range, whole;     // its key tiles, and those of them that need no mask
+  Weights p;                  // of the tile before
+  Accumulator<kDv> o;         // (64, kDv)
+  bool small_scores = false;  // with softcap: whether SmallSoftcap may suit this job
+  int list;                   // with tile lists: the job's,
+  ListedTile listed, ahead;   // this step's entry and the next,
+  unsigned kept[2] = {};      // and this step's mask
 
   FA_DEVICE Variant variant() const { return {problem}; }
   FA_DEVICE int first_query(Job const& job) const { return job.rows.start + 64 * index; }
@@ -172,6 +188,12 @@ struct Consumer {
                                       shared.k[tiles % STAGES].operand());
   }
 
+  template <int kPending>
+  FA_DEVICE void await_scores(Accumulator<kN>& s) {
+    await_products<kPending>(s);
+    release(shared.k_ring, tiles);
+  }
+
   FA_DEVICE void start_output() {
     start_product<Element, kN, true>(o, p, shared.v[(tiles - 1) % STAGES].transposed());
   }
@@ -209,7 +231,6 @@ struct Consumer {
   // Turns the products of key tile n into softmax weights.
   FA_DEVICE void softmax_step(Accumulator<kN>& s, Weights& weights, Softmax<2>& softmax, int n,
                               bool first) {
-    release(shared.k_ring, tiles);
     if (n == range.begin) release(shared.q_ring, jobs);
     Job job = {};
     if (Variant::kChangesScores || Variant::kDropout) job = current.gather();
@@ -227,43 +248,76 @@ struct Consumer {
       weights.round(s);
       weights.pin();
       if (LAZY_RESCALE) softmax.plan_guess<Weights>();
+      if (kShortCut && Variant::kOnlySoftcap && first) {
+        float top = fmaxf(softmax.reference[0], softmax.reference[1]);
+        small_scores = __all_sync(kAllLanes, top <= SmallSoftcap::kLargestTanh);
+      }
       // This wait has nothing to wait for. But it is a branch, and so keeps ptxas from moving the
       // wait for P V up, ahead of the exponentials that should hide behind it.
       if (OVERLAP && tiles > 0) shared.v_ring.wait(tiles - 1);
     }
     variant().for_each_dropped<1, 2>(at, [&](int r, int c) { weights.clear(r, c); });
   }
+
+  // The tiles from n down to this one may take the short cut. They need no mask, and none is the
+  // job's last, after which Q must be released.
+  FA_DEVICE int last_to_guess(Softmax<2> const& softmax, int n) const {
+    return softmax.guessing && n < whole.end ? max(whole.begin, range.begin + 1) : INT_MAX;
+  }
+
+  // The short cut: softmax_step without its branches. If this fails, that step must follow.
+  FA_DEVICE bool guess(Accumulator<kN>& s, Weights& weights, Softmax<2>& softmax) {
+    if constexpr (Variant::kOnlySoftcap) {
+      Operand const& cap = problem.options.operands[0];
+      if (small_scores) {
+        small_scores = softmax.try_weights(s, weights, SmallSoftcap(problem.scale, cap.number));
+        return small_scores;
+      }
+      if (softmax.try_weights(s, weights, AnySoftcap{problem.scale, cap})) return true;
+    } else {
+      if (softmax.try_weights(s, weights, softmax.linear())) return true;
+    }
+    softmax.guessing = false;
+    return false;
+  }
   // endregion
 
   // region: step
   // Computes the weights of key tile n. Adds the tile before it to O, and then calls `added`.
+  //
+  // While the short cut works, it goes straight on to the next tiles, and counts n down. Nearly all
+  // tiles pass through that inner loop, which is kept apart because a branch costs about 30 cycles.
   template <class Added>
-  FA_DEVICE void step(Softmax<2>& softmax, int n, bool first, Added added) {
+  FA_DEVICE void step(Softmax<2>& softmax, int& n, bool first, Added added) {
     Accumulator<kN> s;  // (64, kN)
+    Weights next;       // With overlap, P V still reads p while these are made.
+    Weights& weights = OVERLAP ? next : p;
     Turns turns{index};
-    look_up(n);
-    turns.wait();
-    if (OVERLAP) {
-      start_scores(s);
-      shared.v_ring.wait(tiles - 1);
-      start_output();
-      turns.pass();
-      await_products<1>(s);
-      Weights next;
-      softmax_step(s, next, softmax, n, first);
-      await_output<0>();
-      p.copy_unsigned(next);
-      added();
-    } else {
-      start_output();
-      start_scores(s);
-      turns.pass();
-      await_output<1>();
-      added();
-      shared.v_ring.wait(tiles);
-      await_products<0>(s);
-      softmax_step(s, p, softmax, n, first);
+    int last = last_to_guess(softmax, n);
+#pragma unroll 1
+    for (;; --n, ++tiles) {
+      look_up(n);
+      turns.wait();
+      if (OVERLAP) {
+        start_scores(s);
+        shared.v_ring.wait(tiles - 1);
+        start_output();
+        turns.pass();
+        await_scores<1>(s);
+      } else {
+        start_output();
+        start_scores(s);
+        turns.pass();
+        await_output<1>();
+        added();
+        shared.v_ring.wait(tiles);
+        await_scores<0>(s);
+      }
+      if (!kShortCut || first || n < last || !guess(s, weights, softmax)) break;
+      if (OVERLAP) await_output<0>(), p.copy_unsigned(next);
     }
+    softmax_step(s, weights, softmax, n, first);
+    if (OVERLAP) await_output<0>(), p.copy_unsigned(next), added();
     if (!first) softmax.rescale(o);
     ++tiles;
   }
@@ -305,7 +359,7 @@ struct Consumer {
     Accumulator<kN> s;
     look_up(range.end - 1);
     start_scores(s);
-    await_products<0>(s);
+    await_scores<0>(s);
     softmax_step(s, p, softmax, range.end - 1, true);
     shared.v_ring.wait(tiles++);
 
@@ -319,7 +373,8 @@ struct Consumer {
       if (!next_job()) break;
       // The next job's first step completes this job's O.
       Softmax<2> fresh(variant().unit());
-      step(fresh, range.end - 1, true, [&] { finish(softmax, ending.gather(), out, lse); });
+      int n = range.end - 1;
+      step(fresh, n, true, [&] { finish(softmax, ending.gather(), out, lse); });
       softmax = fresh;
       __syncwarp();  // or ptxas takes the whole loop for divergent
     }

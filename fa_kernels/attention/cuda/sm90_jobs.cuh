@@ -111,10 +111,13 @@ struct Scheduler {
     for (unsigned i = kInOrder ? draw() : blockIdx.x; i < count; i = persistent ? draw() : count) {
       Job job = plan(work(i, batch_size));
       if (!job.exists()) continue;
+      if (!kInOrder) slot.await_empty(n);
       slot.post(job);
       begin(job, n++);
-      slot.await_empty(n);
+      // A draw takes longer than a job of a few tiles, so after such a job it starts at once.
+      if (kInOrder || job.others.end - job.others.begin > 2) slot.await_empty(n);
     }
+    if (!kInOrder) slot.await_empty(n);
     slot.post(Job{});
   }
 };

@@ -42,6 +42,15 @@ FA_DEVICE float top_of_row(Scores&& scores, int r) {
   return fmaxf(fmaxf(top[0], top[1]), fmaxf(top[2], top[3]));
 }
 
+// What a guess raises 2 to, for each score. rules.cuh has two more such structs, for softcap.
+struct LinearExponent {
+  float factor;
+
+  FA_DEVICE float operator()(float score, float shift) const { return fmaf(score, factor, -shift); }
+  FA_DEVICE void pace(int column, float sum_so_far) const {}
+  FA_DEVICE bool valid() const { return true; }
+};
+
 // region: softmax_state
 // A row's weights are exp(scale * (score - reference)). Any reference gives the same softmax; one
 // near the row's maximum keeps the weights in range. So it moves only when a score passes it by
@@ -134,15 +143,22 @@ struct Softmax {
 #endif
       return false;
     }
+    return try_weights(scores, rounded, linear());
+  }
+
+  // The guess itself. `exponent` is a LinearExponent, or something that can stand in for one.
+  template <class Scores, class Rounded, class Exponent>
+  FA_DEVICE bool try_weights(Scores& scores, Rounded& rounded, Exponent exponent) {
     Scores weights;
     float added[Rows] = {};
     scores.for_each([&](int r, int c) {
-      weights(r, c) = fast_exp2(fmaf(scores(r, c), scale_log2, -reference[r] * scale_log2));
+      if (r == 0) exponent.pace(c, added[0]);
+      weights(r, c) = fast_exp2(exponent(scores(r, c), reference[r] * scale_log2));
       added[r] = c == 0 ? weights(r, c) : added[r] + weights(r, c);
     });
     rounded.round(weights);
     rounded.pin();  // here, between the exponentials, where it costs no time
-    bool fit = true;
+    bool fit = exponent.valid();
 #pragma unroll
     for (int r = 0; r < Rows; ++r) fit &= added[r] <= Rounded::kLargestWeight;
     moved = !__all_sync(kAllLanes, fit);
@@ -151,6 +167,8 @@ struct Softmax {
     for (int r = 0; r < Rows; ++r) sum[r] += added[r];
     return true;
   }
+
+  FA_DEVICE LinearExponent linear() const { return {scale_log2}; }
 
   // After a tile that took the three calls: decides whether to guess the next. A wrong guess costs
   // the softmax twice, so there is none while the references climb faster than a guess allows.

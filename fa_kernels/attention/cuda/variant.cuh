@@ -46,6 +46,8 @@ struct VariantOf {
   // A kernel that walks no lists of tiles asks a BlockMask about every score.
   static constexpr bool kAsksBlockMask = kMaskMod && !kListed;
   static constexpr bool kChangesScores = sizeof...(Rules) > 0 || kScoreMod || kAsksBlockMask;
+  static constexpr bool kOnlySoftcap =
+      std::is_same_v<VariantOf, VariantOf<Softcap>> && !kScoreMod && !kAsksBlockMask;
   static constexpr bool kDropout = DROPOUT, kSinks = SINKS;
 
   Problem const& problem;

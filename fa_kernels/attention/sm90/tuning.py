@@ -34,7 +34,7 @@ class Forward:
     q_stages: int = 2
     staging_columns: int = 64  # how much of O a warp sends at a time
     overlap: bool = True  # a warpgroup's softmax runs behind its own P V
-    pingpong: bool = False  # warpgroups take turns at the Tensor Cores
+    pingpong: bool = True  # warpgroups take turns at the Tensor Cores
     lazy_rescale: bool = True  # weights are first tried with the references as they are
     persistent: bool = True  # one block an SM, which takes job after job
 
@@ -122,17 +122,14 @@ def forward(spec: Spec) -> dict[Forward, float]:
         if listed or score_mod:  # Both need registers, and smaller tiles skip more.
             speeds = {(2, 128): 1.0}
         return {
-            Forward(k, v, *size, stages=4, overlap=False, pingpong=True): speed
-            for size, speed in speeds.items()
+            Forward(k, v, *size, stages=4, overlap=False): speed for size, speed in speeds.items()
         }
     if k <= 128:
-        two = Forward(
-            k, v, 2, 128, staging_columns=128, pingpong=bool(spec.rules or listed or score_mod)
-        )
-        three = Forward(k, v, 3, 96, overlap=False, pingpong=True)
+        two = Forward(k, v, 2, 128, staging_columns=128)
+        three = Forward(k, v, 3, 96, overlap=False)
         return {two: 1.0} if k == 128 or listed or score_mod else {three: 1.0, two: 0.87}
     if v <= 192:
-        return {Forward(k, v, 2, 128 if v == 128 else 96, q_stages=1, pingpong=True): 1.0}
+        return {Forward(k, v, 2, 128 if v == 128 else 96, q_stages=1): 1.0}
     return {Forward(k, v, 2, 64, q_stages=1, staging_columns=128): 1.0}
 
 

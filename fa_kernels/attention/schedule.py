@@ -40,7 +40,7 @@ def across_heads(batch: int, heads: int, tiles: int) -> tuple[int, Any]:
 
 
 def balanced(
-    problem: Problem, heads: int, tiles: int, head_bytes: int, blocks_per_sm: int
+    problem: Problem, heads: int, tiles: int, head_bytes: int, blocks_per_sm: float
 ) -> tuple[int, Any]:
     """The number of blocks, and an order for tiles that share `head_bytes` with their head's."""
     if problem.spec.banded or problem.spec.has("block_lists"):
@@ -50,10 +50,10 @@ def balanced(
 
 
 def in_sections(
-    problem: Problem, heads: int, tiles: int, head_bytes: int, blocks_per_sm: int
+    problem: Problem, heads: int, tiles: int, head_bytes: int, blocks_per_sm: float
 ) -> tuple[int, Any]:
     """The same, always with as many heads side by side as L2 holds."""
-    last_tiles = LAST_WAVES * blocks_per_sm * problem.spec.processors
+    last_tiles = int(LAST_WAVES * blocks_per_sm * problem.spec.processors)
     sections = _sections(problem.batch * heads, tiles, head_bytes, last_tiles)
     return count_blocks(problem.batch, heads, tiles), _order(tiles, heads, *sections)
 

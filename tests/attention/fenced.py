@@ -53,7 +53,7 @@ def train(side, queries, keys, head_dim, *offsets):
 kernel = sys.argv[1]
 dtype = torch.float32 if kernel == "tiled" else torch.float16
 for side in ("end", "start"):
-    for head_dim in (64, 128):
+    for head_dim in (64, 128, 200) if kernel == "sm90" else (64, 128):
         train(side, (2, 150), (2, 3), head_dim)
         train(side, (256,), (3,), head_dim, [0, 76, 110, 256], [0, 1, 1, 3])
         train(side, (3,), (256,), head_dim, [0, 1, 3, 3], [0, 76, 256, 256])

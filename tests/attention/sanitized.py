@@ -31,6 +31,8 @@ train(fa.flash_attn_func, (2, 300), 128, causal=True)
 train(fa.flash_attn_func, (1, 150), 40, dropout_p=0.2, softcap=9.0, deterministic=True)
 if kernel == "sm90":
     train(fa.flash_attn_func, (1, 200), 256)
+    train(fa.flash_attn_varlen_func, (333,), 200, offsets, offsets, 263, 263, window_size=(9, 7))
+    train(fa.flash_attn_func, (20, 130), 256, causal=True)  # More jobs than pairs of SMs.
     train(fa.flash_attn_func, (40, 130), 64)  # More jobs than SMs.
 else:
     fa.flash_attn_with_kvcache(

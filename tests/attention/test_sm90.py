@@ -57,6 +57,14 @@ def test_each_width_of_tiles(hopper, dims, seqlen_q, seqlen_k, causal):
     check(hopper, seqlen_q, seqlen_k, dims, torch.bfloat16, causal=causal)
 
 
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_pair_of_blocks_takes_jobs_of_no_step_one_step_and_more(hopper, persistent):
+    """No query sees the first 128 keys. The last 20 keys leave the pair's second block none."""
+    target = Target("sm90", torch.bfloat16)
+    with sm90.customized("backward", persistent=persistent):
+        target.flash(*target.qkv(150, 404, 256, heads=3), window_size=(30, 0))
+
+
 @pytest.mark.full
 def test_the_widest_heads_hand_their_options_from_one_warpgroup_to_the_other(hopper):
     target = Target("sm90")
@@ -91,19 +99,18 @@ def test_one_key_head_is_shared_out_between_jobs(hopper, parts, window):
         target.flash(*target.qkv(300, 400, heads=4, kv_heads=1), window_size=window)
 
 
-@pytest.mark.parametrize("persistent", [True, False])
-def test_a_deterministic_pass_adds_dq_in_the_order_of_the_keys(hopper, persistent):
+@pytest.mark.parametrize(("head_dim", "persistent"), [(128, True), (128, False), (256, True)])
+def test_a_deterministic_pass_adds_dq_in_the_order_of_the_keys(hopper, head_dim, persistent):
     """Four tiles of keys add 2²⁴, -2²⁴, 1 and 1. In fp32, most other orders lose a 1."""
-    q, k, v, dout = torch.zeros(4, 1, 512, 3, 64, dtype=torch.bfloat16, device=hopper)
+    q, k, v, dout = torch.zeros(4, 1, 512, 3, head_dim, dtype=torch.bfloat16, device=hopper)
     dout[..., 0] = 1
     v[:, ::128, :, 0], v[:, 1::128, :, 0] = 512, -512  # So dS is 1 and -1 at these keys.
-    k[:, ::128, :, 0] = k.new_tensor([2.0**24, -(2.0**24), 1, 1])[:, None]
-    q, k, v, dout = (torch.cat([x, 0 * x], -1) for x in (q, k, v, dout))
+    k[:, ::128, :, ::64] = k.new_tensor([2.0**24, -(2.0**24), 1, 1])[:, None, None]
     q.requires_grad_()
     with sm90.customized("backward", persistent=persistent):
         out = fa.flash_attn_func(q, k, v, softmax_scale=1, deterministic=True, kernel="sm90")
         (dq,) = torch.autograd.grad(out, q, dout)
-    assert (dq[..., 0] == 2).all()
+    assert (dq[..., ::64] == 2).all()
 
 
 def test_a_long_sequence_does_not_multiply_the_jobs_of_short_ones():
@@ -143,10 +150,11 @@ def test_rows_in_no_sequence_are_cleared(hopper, offsets, monkeypatch):
         assert (x[~used] == 0).all() and x[used].flatten(1).any(1).all()
 
 
-def test_a_sequence_neither_reads_nor_writes_its_neighbours(hopper):
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (200, torch.bfloat16)])
+def test_a_sequence_neither_reads_nor_writes_its_neighbours(hopper, head_dim, dtype):
     """TMA copies whole tiles, and a weight of 0 times a neighbour's NaN would be NaN."""
     offsets = [0, 70, 200, 333, 340]
-    q, k, v, dout = torch.randn(4, 340, 2, 64).to(hopper, torch.float16)
+    q, k, v, dout = torch.randn(4, 340, 2, head_dim).to(hopper, dtype)
     for x in (q, k, v, dout):
         x[70:200] = x[333:] = torch.nan
     q, k, v = (x.requires_grad_() for x in (q, k, v))
@@ -252,9 +260,10 @@ def test_every_section_of_heads_is_visited(hopper, monkeypatch, heads_in_l2):
     check(hopper, 140, 140, causal=True)
 
 
-def test_the_kernels_have_no_bank_conflicts():
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, torch.float16), (256, torch.bfloat16)])
+def test_the_kernels_have_no_bank_conflicts(head_dim, dtype):
     with fa.profile() as p:
-        check(torch.device("cpu"), 128, 128)
+        check(torch.device("cpu"), 128, 128, (head_dim, head_dim), dtype)
     assert p.flops > 0 and p.bank_conflicts == 0
 
 

@@ -54,7 +54,9 @@ def test_every_tiling_fits_and_keeps_its_multiplies_asynchronous(tiling):
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", module.log))) < 64
 
 
-@pytest.mark.parametrize("tiling", tilings((64, 64), (128, 128)), ids=name)
+@pytest.mark.parametrize(
+    "tiling", [*tilings((64, 64), (128, 128)), tuning.backward(spec(256, 256))], ids=name
+)
 def test_the_steps_of_a_product_follow_each_other_closely(tiling):
     """No spill lies between them, and no descriptor has to be fetched from a lane with R2UR."""
     code = instructions(tiling)

@@ -1,4 +1,4 @@
-// What the two kernels of Hopper's backward pass share: the tiling, and the scratch space.
+// What the kernels of Hopper's backward pass share: the tiling, and the scratch space.
 #pragma once
 
 #include "sm90_copy.cuh"
@@ -6,13 +6,11 @@
 
 namespace fa {
 
-// region: backward_tiles
-// Two consumer warpgroups split a job's 128 keys. With the widest heads, dK and dV of 64 keys would
-// take every register. There a job has 64 keys, and one warpgroup keeps their dV, the other their
-// dK.
+// A job has kN keys, and a step of it kM queries. The job belongs to one block, or with the widest
+// heads to a pair of blocks.
 using Element = ELEMENT;
-constexpr int kM = BLOCK_M, kN = BLOCK_N, kD = HEAD_DIM, kDv = VALUE_DIM, kConsumers = 2;
-constexpr bool kSplitKeys = kN == 128;
+constexpr int kM = BLOCK_M, kN = 128, kD = HEAD_DIM, kDv = VALUE_DIM;
+constexpr int kBlocks = kD + kDv > 320 ? 2 : 1, kConsumers = 2;
 
 // A tile of dQ is computed transposed, in panels of 64 columns by kPanelRows queries: one for
 // each slab, or if there is only one slab, one for each half of the queries.
@@ -24,10 +22,11 @@ struct Panel {
 
   FA_DEVICE explicit Panel(int index)
       : slab(kSlabs == 1 ? 0 : index), row(kSlabs == 1 ? index * kPanelRows : 0) {}
-};
-// endregion
 
-// region: scratch
+  // A warp has 16 columns of the panel. They may lie beyond the head dim.
+  FA_DEVICE int column(Thread thread) const { return slab * kSlab + 16 * thread.warp; }
+};
+
 // A float as the sum of three bf16 numbers, which a Tensor Core can add to a product. For example,
 // 1000.7 is 1000 + 0.69922 + 0.00078. The other five are 0, and fill the row of an operand.
 struct alignas(16) Pieces {
@@ -65,7 +64,7 @@ struct TileSums {
 struct Scratch {
   RowTerms* terms;
   TileSums* dq;
-  unsigned* added;  // how many jobs have added to `dq`
+  unsigned* added;  // how many jobs have added to `dq`; each block of a pair counts for itself
   int tiles_of_head;
 
   FA_DEVICE int first_tile(Lengths const& queries, Span span, int batch, int head) const {
@@ -73,6 +72,9 @@ struct Scratch {
     return head * tiles_of_head + before;
   }
 };
-// endregion
+
+struct Maps {
+  CUtensorMap const &q, &k, &v, &dout, &dq, &dk, &dv;
+};
 
 }  // namespace fa

@@ -43,10 +43,10 @@ struct Steps {
   Mbarrier ready[kStages];  // all of its dS is written, and the tile's counter is high enough
   Mbarrier added[kStages];
 
-  FA_DEVICE void init(int consumer_warps) {
+  // `writers`: how many warps write dS.
+  FA_DEVICE void init(int writers) {
     ring.init(1);
-    for (int s = 0; s < kStages; ++s)
-      ready[s].init(1 + consumer_warps), added[s].init(consumer_warps);
+    for (int s = 0; s < kStages; ++s) ready[s].init(1 + writers), added[s].init(4 * kConsumers);
   }
   FA_DEVICE Step const& operator[](uint32_t n) const { return steps[ring.stage(n)]; }
 
@@ -58,7 +58,7 @@ struct Steps {
   }
 
   // For one thread: lets the consumers add to each tile once its counter is high enough.
-  FA_DEVICE void allow_each(Scratch const& scratch) {
+  FA_DEVICE void allow_each(const unsigned* counters) {
     for (uint32_t n = 0;; ++n) {
       ring.wait(n);
       Step step = (*this)[n];
@@ -66,7 +66,7 @@ struct Steps {
       for (unsigned done = 0; done < step.awaited;) {
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
                      : "=r"(done)
-                     : "l"(scratch.added + step.summary.tile())
+                     : "l"(counters + kBlocks * step.summary.tile())
                      : "memory");
       }
       ready[ring.stage(n)].arrive();
@@ -88,7 +88,7 @@ struct Steps {
   }
 
   // For one thread: raises each tile's counter, once the whole GPU can see the consumers' terms.
-  FA_DEVICE void count_each(Scratch const& scratch) {
+  FA_DEVICE void count_each(unsigned* counters) {
     for (uint32_t n = 0;; ++n) {
       ring.wait(n);
       Step::Summary step = (*this)[n].summary;
@@ -96,9 +96,28 @@ struct Steps {
       added[ring.stage(n)].wait(ring.round(n));
       ring.release(n);
       if (step.is(Step::kLast)) continue;
-      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(scratch.added + step.tile())
+      asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counters + kBlocks * step.tile())
                    : "memory");
     }
+  }
+};
+
+// A lane's first quad of one panel, in the sums of some tile. The pointer is moved from tile to
+// tile rather than worked out anew. Otherwise ptxas reuses its registers at once, and the warp then
+// stands still until the atomics that read them have left the SM.
+struct SumsPointer {
+  float4* quad;
+  int tile = 0;
+
+  FA_DEVICE SumsPointer(Scratch const& scratch, int panel, Thread thread)
+      : quad(&scratch.dq->warps[panel][thread.warp].quads[0][thread.lane]) {}
+
+  FA_DEVICE void move_to(int next) {
+    asm volatile("mad.wide.s32 %0, %1, %2, %0;"  // In C++, nvcc would make a second pointer.
+                 : "+l"(quad)
+                 : "r"(next - tile), "n"(sizeof(TileSums)));
+    __builtin_assume(__isGlobal(quad));
+    tile = next;
   }
 };
 
@@ -127,6 +146,17 @@ FA_DEVICE void add_term(Accumulator<kPanelRows>& term, float4* sums, Step::Summa
 // For the last: the sum of the other jobs' terms, to which its product will add.
 FA_DEVICE void load_sum(Accumulator<kPanelRows>& total, float4* sums) {
   for_each_quad(total, sums, [](float4* sum, float4& quad) { quad = __ldcg(sum); });
+}
+
+// Also for the last: writes a warp's share of a finished panel to dQ.
+template <class Staging>
+FA_DEVICE void store_dq(Thread thread, Accumulator<kPanelRows> const& total, Staging& staging,
+                        CUtensorMap const& map, Problem const& problem, Job const& job,
+                        Step const& step, Panel panel) {
+  Rows queries(problem.queries, job.sequence.queries, job.batch, step.head);
+  Fragment<Element, kPanelRows> rounded;
+  rounded.round(total, problem.scale);
+  store_strip(thread, rounded, staging, map, queries, step.query + panel.row, panel.column(thread));
 }
 
 }  // namespace fa

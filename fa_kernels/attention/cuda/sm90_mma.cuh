@@ -116,7 +116,9 @@ struct Fragment {
 
   // The value that an accumulator calls (r, c), and a way to zero it.
   FA_DEVICE float operator()(int r, int c) const {
-    uint16_t bits = pairs[c / 4][c / 2 % 2 * 2 + r] >> 16 * (c % 2);
+    uint32_t pair = pairs[c / 4][c / 2 % 2 * 2 + r];
+    if (std::is_same_v<Element, __nv_bfloat16> && c % 2) return __uint_as_float(pair & 0xffff0000);
+    uint16_t bits = pair >> 16 * (c % 2);
     return float(reinterpret_cast<Element&>(bits));
   }
   FA_DEVICE void clear(int r, int c) {
@@ -161,12 +163,20 @@ struct Fragment {
                  : "memory");
   }
 
-  // Reads back what store_transposed wrote.
+  // Reads a block as `store` would write it.
   template <class Tile>
-  FA_DEVICE void load_transposed(unsigned lane, int k, Tile& tile, int row, int column) {
+  FA_DEVICE void load(unsigned lane, int k, Tile& tile, int row, int column) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(pairs[k][0]), "=r"(pairs[k][1]), "=r"(pairs[k][2]), "=r"(pairs[k][3])
+                 : "r"(tile.chunk(row + lane % 16, column + lane / 16 * 8))
+                 : "memory");
+  }
+
+  // Reads back what store_transposed wrote.
+  FA_DEVICE void load_transposed(int k, uint32_t chunk) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(pairs[k][0]), "=r"(pairs[k][1]), "=r"(pairs[k][2]), "=r"(pairs[k][3])
-                 : "r"(transposed_chunk(lane, tile, row, column))
+                 : "r"(chunk)
                  : "memory");
   }
 };

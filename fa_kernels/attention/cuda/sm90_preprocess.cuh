@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kPreprocessThreads)
   Span span = sequence.queries;
   int tile = scratch.first_tile(problem.queries, span, batch, head) + m;
   int64_t first_lse = lse_index(problem, span, batch, head);
-  if (threadIdx.x == 0) scratch.added[tile] = 0;
+  if (threadIdx.x < kBlocks) scratch.added[tile * kBlocks + threadIdx.x] = 0;
 
   struct alignas(16) Chunk {
     Element values[8];

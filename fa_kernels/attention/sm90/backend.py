@@ -43,7 +43,7 @@ def _refusal(spec: Spec, phase: Phase) -> str | None:
         return caches.refusal(spec)
     if spec.mask_dtype not in (None, torch.bool):
         return "it takes no float mask"
-    if spec.score_code and spec.score_code.gradients and tuning.backward(spec).block_n < 128:
+    if spec.score_code and spec.score_code.gradients and tuning.backward(spec).paired:
         return "with heads this wide, it gives no gradient to the tensors that score_mod captures"
     return None
 

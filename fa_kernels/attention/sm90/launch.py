@@ -82,7 +82,7 @@ def _list_jobs(
 
 
 def _blocks(jobs: int, processors: int, emulated: bool) -> tuple[int, int]:
-    """How many blocks there are, and whether they take job after job."""
+    """How many blocks (or pairs of blocks) there are, and whether they take job after job."""
     return _emulated_blocks(jobs, processors) if emulated else (per_call(min)(jobs, processors), 1)
 
 
@@ -106,6 +106,8 @@ def scheduler_for(
     """
     spec, by_keys = p.spec, isinstance(tiling, Backward)
     tile = tiling.block_n if by_keys else tiling.block_m
+    sharing = tiling.blocks if by_keys else 1  # blocks of one job
+    at_once = max(spec.processors // sharing, 1)
     if spec.packed:
         jobs, count, table = yield from _list_jobs(
             p,
@@ -115,7 +117,7 @@ def scheduler_for(
             tile=tile,
             heads=heads,
             rows_in_l2=schedule.L2_BYTES // row_bytes,
-            last_jobs=schedule.LAST_WAVES * spec.processors,
+            last_jobs=schedule.LAST_WAVES * at_once,
         )
         _, order = schedule.across_heads(1, heads, 1)
         fields: dict[str, Any] = {"packed_jobs": count, "packed_tiles": table}
@@ -123,13 +125,16 @@ def scheduler_for(
         own, other = (p.seqlen_k, p.seqlen_q) if by_keys else (p.seqlen_q, p.seqlen_k)
         # Sections also keep the jobs of one head apart in time, as the sums of dQ need.
         order_of = schedule.in_sections if by_keys or tile_lists.walked(spec) else schedule.balanced
-        jobs, order = order_of(p, heads, -(-own // tile), other * row_bytes, blocks_per_sm=1)
+        jobs, order = order_of(
+            p, heads, -(-own // tile), other * row_bytes, blocks_per_sm=1 / sharing
+        )
         fields = {"jobs": jobs}
-    blocks, persistent = (
-        _blocks(jobs, spec.processors, spec.capability is None) if tiling.persistent else (jobs, 0)
+    workers, persistent = (
+        _blocks(jobs, at_once, spec.capability is None) if tiling.persistent else (jobs, 0)
     )
     kind = arguments.struct("sm90_jobs.cuh", "Scheduler")
-    return blocks, kind(schedule=order, persistent=persistent, drawn=counter(p.q), **fields)
+    scheduler = kind(schedule=order, persistent=persistent, drawn=counter(p.q), **fields)
+    return sharing * workers, scheduler
 
 
 def _lists(tiling: Forward | Backward, p: Problem) -> Generator[Launch, None, tuple[Any, Problem]]:
@@ -172,7 +177,7 @@ def _preprocess(tiling: Backward, p: Problem, lists: Any) -> Generator[Launch, N
     scratch = arguments.struct("sm90_backward.cuh", "Scratch")(
         terms=p.lse.new_empty((spec.heads, tiles, m, tiling.term_bytes // 4)),
         dq=p.lse.new_empty((spec.heads, tiles, m, -(-tiling.head_dim // _SLAB) * _SLAB)),
-        added=p.lse.new_empty((spec.heads, tiles), dtype=torch.int32),
+        added=p.lse.new_empty((spec.heads, tiles, tiling.blocks), dtype=torch.int32),
         tiles_of_head=tiles,
     )
     yield Launch(
@@ -211,24 +216,26 @@ def backward(tiling: Backward, p: Problem) -> Iterator[Any]:
         if spec.left >= 0 and spec.right >= 0:  # In a window, jobs follow each other closely.
             seen = 0
         stream_bytes = spec.group * query_bytes * seen
-        parts = _parts(spec.group, spec.kv_heads * key_tiles, 4 * spec.processors, stream_bytes)
+        jobs_wanted = 4 * spec.processors // tiling.blocks
+        parts = _parts(spec.group, spec.kv_heads * key_tiles, jobs_wanted, stream_bytes)
     if spec.group > 1 and tile_lists.walked(spec):  # The heads of a job must share their mask.
         parts = per_call(max)(parts, lists.heads // spec.kv_heads)
     members = spec.group // parts
     dk, dv = groups.partials(p, parts, zeroed=False)
-    # Sections twice as wide keep a head's jobs twice as far apart. That pays if each waits for the
-    # one before it, and for the widest heads, of which few fit a section.
-    row_bytes = members * query_bytes // (2 if spec.deterministic or n == 64 else 1)
+    # Sections are twice as wide as L2_BYTES would make them. That keeps a head's jobs twice as far
+    # apart, so they wait less for each other's terms of dQ.
+    row_bytes = members * query_bytes // 2
     blocks, scheduler = yield from scheduler_for(
         tiling, p, spec.kv_heads * parts, row_bytes, (dk, dv)
     )
+    keys = n // tiling.blocks
     strip_rows = m // 2 if tiling.head_dim <= _SLAB else m
     yield Launch(
         compiled(tiling, spec).attention_backward,
         blocks,
         _WARPGROUP * (1 + tiling.consumers),
         tiling.shared_bytes,
-        *(rows_map(p.q, m), rows_map(p.k, n), rows_map(p.v, n), rows_map(p.dout, m)),
+        *(rows_map(p.q, m), rows_map(p.k, keys), rows_map(p.v, keys), rows_map(p.dout, m)),
         *(
             rows_map(p.dq, strip_rows, _WARP_ROWS),
             rows_map(dk, _WARP_ROWS),

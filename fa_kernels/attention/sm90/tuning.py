@@ -64,26 +64,42 @@ class Forward:
 
 @dataclass(frozen=True)
 class Backward:
-    """The macros of `cuda/sm90_backward.cu`, and how it is launched."""
+    """The macros of the backward kernel, and how it is launched."""
 
     head_dim: int
     value_dim: int
     block_m: int
-    block_n: int = 128  # keys of a job
     stages: int = 2  # buffers of Q and dO
     k_stages: int = 1  # buffers of K; with 2, a job's last dQ is computed during the next job
-    staging_columns: int = 64  # how much of dK or dV a warp sends at a time
     folded: bool = False  # the Tensor Cores subtract the LSE and delta; not with rules or dropout
+    staging_columns: int = 64  # how much of dK or dV a warp sends at a time
     persistent: bool = True
     parts: int = 0  # jobs that share out a key head's query heads; 0: as many as pay
 
-    source = "sm90_backward.cu"
+    block_n = 128  # keys of a job
     consumers = 2
+
+    @property
+    def paired(self) -> bool:
+        """Whether two blocks share a job, because one has too few registers for its dK and dV."""
+        return self.head_dim + self.value_dim > 320
+
+    @property
+    def source(self) -> str:
+        """The kernel's file."""
+        return "sm90_backward_wide.cu" if self.paired else "sm90_backward.cu"
+
+    @property
+    def blocks(self) -> int:
+        """How many blocks share a job."""
+        return 2 if self.paired else 1
 
     @property
     def reason(self) -> str:
         """What limits the tiles."""
-        registers = (self.head_dim + self.value_dim) * self.block_n // 256 + self.block_m
+        if self.paired:
+            return "2 blocks share the keys; their shared memory is full of K, V, Q, dO and dS"
+        registers = (self.head_dim + self.value_dim) // 2 + self.block_m
         return f"2 consumer warpgroups keep dK, dV, S and dP in {registers} registers a thread"
 
     @property
@@ -96,9 +112,11 @@ class Backward:
         """The size of the kernel's `Shared`."""
         m, n = self.block_m, self.block_n
         k, v = _row_bytes(self.head_dim), _row_bytes(self.value_dim)
-        tiles = n * (self.k_stages * k + v) + self.stages * m * (k + v)
-        terms = -(-(self.term_bytes * m * self.stages + 768) // _BARRIER_BYTES) * _BARRIER_BYTES
-        return tiles + 4 * m * n + 256 * self.staging_columns + terms
+        # Each block of a pair has half of the keys, and two slabs of the other's K.
+        keys = n // 2 * (k + v + 2 * 128) if self.paired else n * (self.k_stages * k + v)
+        tiles = keys + self.stages * m * (k + v) + 4 * m * n + 256 * self.staging_columns
+        terms = (4 if self.paired else self.stages) * m * self.term_bytes
+        return tiles + -(-terms // _BARRIER_BYTES) * _BARRIER_BYTES + _BARRIER_BYTES
 
 
 def macros(tiling: Forward | Backward) -> dict[str, object]:
@@ -153,10 +171,12 @@ def backward(spec: Spec) -> Backward:
     k, v = _widths(spec)
     score_mod = spec.has("score_captures")
     folded = not (spec.dropout_p or score_mod or set(spec.rules) - {"Mask"})
-    if k <= 64:  # With wider heads, a second buffer of K gains nothing.
+    if k <= 64:
         return Backward(k, v, 64 if spec.dropout_p or score_mod else 128, k_stages=2, folded=folded)
-    if k <= 128:
+    if k <= 96:
+        return Backward(k, v, 64, k_stages=2, folded=folded)
+    if k <= 128:  # From here on, a second buffer of K gains nothing.
         return Backward(k, v, 64, staging_columns=128, folded=folded)
     if k + v <= 320:  # From here on, registers or shared memory leave no room for folding.
         return Backward(k, v, 48)
-    return Backward(k, v, 64, block_n=64)
+    return Backward(k, v, 64 if k == 192 else 48)

@@ -20,35 +20,43 @@ from fa_kernels.bench.timing import Work
 
 SOURCES = ("attention",)
 HEADS, HEAD_DIM = 16, 128
-_ROUNDS, _CALLS = 12, 20  # Many turns, because a host's speed changes from moment to moment.
+_ROUNDS, _CALLS = 20, 20  # Many turns, because a host's speed changes from moment to moment.
 
 Case = Callable[[int], Work]  # Gives call number n, whose length no other has.
 
 
 def run() -> Iterator[Row]:
-    """A row for each kind of call."""
+    """Two rows for each kind of call: the median of its turns, and its fastest turn."""
     q, k, v = _inputs(4, 300, 300)
     attention.check_accuracy(attention.flash_attn_func(q, k, v), q, k, v)
+    cases: dict[tuple[str, str], Case] = {
+        (name, who): functools.partial(case, sdpa)
+        for name, case in _OF_SDPA.items()
+        for who, sdpa in _SDPA.items()
+    }
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        for name, case in _OF_SDPA.items():
-            ours, theirs = (functools.partial(case, function) for function in _SDPA)
-            times = _microseconds({"ours": ours, "torch": theirs})
-            yield Row("host", {"call": name}, "µs", {"ours": times.pop("ours")}, times)
-    for name, other in _OTHERS.items():
-        yield Row("host", {"call": name}, "µs", _microseconds({"ours": other}), {})
+        turns = _turns(cases | {(name, "ours"): case for name, case in _OTHERS.items()})
+    for group, pick in _SUMMARIES.items():
+        for name in (*_OF_SDPA, *_OTHERS):
+            peers = {"torch": pick(turns[name, "torch"])} if name in _OF_SDPA else {}
+            yield Row(group, {"call": name}, "µs", {"ours": pick(turns[name, "ours"])}, peers)
 
 
-def _microseconds(cases: Mapping[str, Case]) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in cases}
+def _turns(cases: Mapping[Any, Case]) -> dict[Any, list[float]]:
+    """The microseconds of the median call in each turn of each case."""
+    turns: dict[Any, list[float]] = {name: [] for name in cases}
     for first in range(0, _ROUNDS * _CALLS, _CALLS):
         for name, case in cases.items():
             calls = [case(n) for n in range(first, first + _CALLS)]
             torch.cuda.synchronize()
-            for call in calls:
-                start = time.perf_counter()
-                call()
-                samples[name].append(1e6 * (time.perf_counter() - start))
-    return {name: statistics.median(times) for name, times in samples.items()}
+            turns[name].append(1e6 * statistics.median(map(_seconds, calls)))
+    return turns
+
+
+def _seconds(call: Work) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def _inputs(kv_heads: int, queries: int, keys: int) -> list[Tensor]:
@@ -102,7 +110,14 @@ def _cached(n: int, appends: bool) -> Work:
     return lambda: attention.flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=lengths)
 
 
-_SDPA = attention.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "median turn": statistics.median,
+    "fastest turn": min,
+}
+_SDPA = {
+    "ours": attention.scaled_dot_product_attention,
+    "torch": torch.nn.functional.scaled_dot_product_attention,
+}
 _OF_SDPA: dict[str, Callable[[Any, int], Work]] = {
     "SDPA, one query": functools.partial(_sdpa, causal=False),
     "SDPA, many queries": functools.partial(_sdpa, causal=True),

@@ -3,6 +3,8 @@
 Checking the operands, choosing tiles and writing the kernel's source take ten times as long as the
 launch. All of that depends only on what `describe` gathers. So a call with the same description as
 an earlier one reuses that call's launches, with its own tensors and numbers in their places.
+
+`jit/repeats.py` would not do here: it serves new lengths, but a GEMM's plan depends on its sizes.
 """
 
 import functools

@@ -32,6 +32,8 @@ constexpr int kHeldColumns = Variant::kDropout || kScoreMod ? 64 : kD == 192 ? 1
 template <int kIndex>
 struct Consumer {
   static constexpr bool kKeepsDv = kIndex == 0;  // or else dK
+  // The product for dQ runs behind the arithmetic, unless that would hold up P with dropout.
+  static constexpr bool kEarlyDq = !(kKeepsDv && Variant::kDropout);
   Shared& shared;
   Problem const& problem;
   Scratch const& scratch;
@@ -85,7 +87,7 @@ struct Consumer {
     pending.add(dq, tiles - 1, current);
   }
 
-  // A job's first step has no pending dQ. In the others, that product runs behind the arithmetic.
+  // All steps but a job's first have a pending dQ.
   template <bool kPending>
   FA_DEVICE void step(bool last) {
     Scores s, dq;
@@ -94,8 +96,8 @@ struct Consumer {
     RowTerms const& terms = shared.terms[tiles % kTermStages];
     start_scores(s);
     ScoreTile tile(problem, lists, thread, current, shared.steps[tiles], own_key());
-    if (kPending) pending.start(dq, tiles - 1);
-    await_products<kPending>(s, held);
+    if (kPending && kEarlyDq) pending.start(dq, tiles - 1);
+    await_products<kPending && kEarlyDq>(s, held);
 
     if constexpr (kKeepsDv) {
       find_weights(weights, tile, s, Terms(thread, terms.lse));
@@ -106,6 +108,7 @@ struct Consumer {
       find_ds(weights, tile, s, Terms(thread, terms.delta));
     }
 
+    if (kPending && !kEarlyDq) pending.start(dq, tiles - 1);
     auto& streamed = kKeepsDv ? shared.dout(tiles) : shared.q(tiles);
     start_product<Element, kM, true>(total, weights, without_rank(streamed.transposed()));
     if (!kKeepsDv) send_ds();

@@ -222,9 +222,9 @@ def backward(tiling: Backward, p: Problem) -> Iterator[Any]:
         parts = per_call(max)(parts, lists.heads // spec.kv_heads)
     members = spec.group // parts
     dk, dv = groups.partials(p, parts, zeroed=False)
-    # Sections are twice as wide as L2_BYTES would make them. That keeps a head's jobs twice as far
-    # apart, so they wait less for each other's terms of dQ.
-    row_bytes = members * query_bytes // 2
+    # Sections twice as wide keep a head's jobs twice as far apart, so they wait less for each
+    # other's terms of dQ. That pays if each waits for the one before it, and past head dim 64.
+    row_bytes = members * query_bytes // (2 if spec.deterministic or tiling.head_dim > 64 else 1)
     blocks, scheduler = yield from scheduler_for(
         tiling, p, spec.kv_heads * parts, row_bytes, (dk, dv)
     )

@@ -220,15 +220,17 @@ def test_a_graph_of_one_decoding_step_generates(target):
 
 @every_kernel
 def test_memory_grows_linearly(target):
-    def peak(seqlen):
-        tensors = normal(target, 4, 1, seqlen, 1, 64)
+    # Both outlive the measuring. Autograd's thread may let go of a call's inputs a little late.
+    short, long = (normal(target, 4, 1, seqlen, 1, 64) for seqlen in (8192, 32_768))
+
+    def peak(tensors):
         gc.collect()  # or an earlier test's tensors may be freed while this one measures
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         forward_and_backward(lambda *x: fa.flash_attn_func(*x, kernel=target.kernel), tensors)
         return torch.cuda.max_memory_allocated() - before
 
-    assert peak(32_768) <= 4.4 * peak(8192)
+    assert 4.4 * peak(short) >= peak(long) > 0
 
 
 def recurring_calls(target):

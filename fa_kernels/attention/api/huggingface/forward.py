@@ -18,6 +18,8 @@ from fa_kernels.attention.problem import MAX_HEAD_DIM, NO_EXTRAS, Extras, Option
 
 # Arguments that would change the result, and that the mask does not stand in for.
 _REFUSED = ("indices", "block_indices", "head_mask", "block_table")
+# Those that most models pass on, and that mean nothing to us.
+_IGNORED = {"position_ids", "cache_position", "use_cache"}
 
 
 def attention_forward(
@@ -37,6 +39,14 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (B, H, S, D) with KV heads not repeated, and returns (B, Sq, H, D)."""
+    plain = position_bias is None and s_aux is None and sinks is None and not dropout
+    if plain and type(attention_mask) is LazyMask and not torch.compiler.is_dynamo_compiling():
+        # Each layer of each step of `generate` comes here, while the GPU waits for Python.
+        band = attention_mask.whole_band if attention_mask.fa_layout else None
+        if band and others.keys() <= _IGNORED:
+            out = _in_a_whole_band(query, key, value, scaling, softcap, *band)
+            if out is not False:
+                return out.contiguous(), None
     _refuse_what_we_lack(module, query, value, others)
     batch, _, queries, _ = query.shape
     layout: Layout | None = getattr(attention_mask, "fa_layout", None)
@@ -90,6 +100,20 @@ def attention_forward(
     if sinks is not None:  # These have one for each query too, so we add them to the sum here.
         out = (out * torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)).to(out.dtype)
     return out.contiguous(), None
+
+
+@repeatable
+def _in_a_whole_band(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, softcap: float | None, *band: Any
+) -> Any:
+    """The output, or False if these tensors need a closer look. See `LazyMask.whole_band`."""
+    device, batch, queries, keys, *window = band
+    if not (q.dim() == k.dim() == 4 and max(q.shape[3], v.shape[-1]) <= MAX_HEAD_DIM):
+        return False
+    sizes = q.shape[0], k.shape[0], q.shape[2], k.shape[2]
+    if sizes != (batch, batch, queries, keys) or str(q.device) != device:
+        return False
+    return _in_a_band(q, k, v, None, 0.0, scale, float(softcap or 0), *window)[0]
 
 
 def _band_without_a_mask(queries: int, keys: int, causal: bool, window: int | None) -> Band:

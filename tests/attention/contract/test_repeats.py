@@ -11,7 +11,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 import fa_kernels as fa
 from fa_kernels.attention import dispatch
+from fa_kernels.attention.api.huggingface import forward
 from fa_kernels.attention.api.huggingface.forward import attention_forward
+from fa_kernels.attention.api.huggingface.layouts import Band
+from fa_kernels.attention.api.huggingface.lazy import LazyMask
 from fa_kernels.jit import repeats
 from tests.attention.contract.targets import FP32, SM80, SM90, leaves, on
 
@@ -113,6 +116,34 @@ def test_a_script_draws_dropouts_seed_as_the_function_does():
     with only_scripts():
         results = trained(dropout)(FP32, *second), torch.rand(1, device=first[0].device)
     torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize("top_left", [False, True])
+def test_a_layer_takes_its_masks_short_way_only_where_the_mask_fits(top_left):
+    q, k, v = (x.contiguous() for x in heads_first(*FP32.qkv(3, 5, batch=2, heads=2)))
+    seen = torch.ones(2, 1, 3, 5, dtype=torch.bool, device=q.device).tril(0 if top_left else 2)
+
+    def attend(q, k, v, **more):
+        mask = LazyMask(
+            seen.shape, seen.dtype, q.device, lambda: seen, None, Band(5, -1, 0, top_left)
+        )
+        return attention_forward(torch.nn.Module(), q, k, v, mask, scaling=0.3, **more)[0]
+
+    def check(q, k, v, **more):
+        out, mask = attend(q, k, v, **more), seen[..., : k.shape[2]]
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=0.3)
+        torch.testing.assert_close(out, expected.transpose(1, 2), atol=1e-4, rtol=1e-4)
+        assert out.is_contiguous()
+
+    check(q, k, v)
+    with only_scripts(), mock.patch.object(forward, "_refuse_what_we_lack", None):
+        check(q, k, v, use_cache=True)
+    check(q, k[:, :, :4], v[:, :, :4])
+    check(q, k[:1], v[:1])
+    with pytest.raises(ValueError, match="passes head_mask"):
+        attend(q, k, v, head_mask=q)
+    with pytest.raises(ValueError, match="Module has a head dim above"):
+        attend(q, k, v.new_zeros(2, 2, 5, 520))
 
 
 def misaligned(x):

@@ -20,10 +20,9 @@ class LazyMask(Tensor):
     build: Callable[[], Tensor]
     built: Tensor | None
     fa_pattern: layouts.Pattern
-    fa_layout: (
-        layouts.Layout | None
-    )  # None once torch has had the values, and may have changed them.
-    # If the layout is a band over all keys: the device's name, batch, queries, keys, and the window.
+    # None once torch has had the values, and may have changed them.
+    fa_layout: layouts.Layout | None
+    # For a band over all keys: the device's name, batch, queries, keys, and the window.
     whole_band: tuple[Any, ...] | None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

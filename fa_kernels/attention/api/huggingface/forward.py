@@ -42,9 +42,9 @@ def attention_forward(
     plain = position_bias is None and s_aux is None and sinks is None and not dropout
     if plain and type(attention_mask) is LazyMask and not torch.compiler.is_dynamo_compiling():
         # Each layer of each step of `generate` comes here, while the GPU waits for Python.
-        band = attention_mask.whole_band if attention_mask.fa_layout else None
-        if band and others.keys() <= _IGNORED:
-            out = _in_a_whole_band(query, key, value, scaling, softcap, *band)
+        whole = attention_mask.whole_band if attention_mask.fa_layout else None
+        if whole and others.keys() <= _IGNORED:
+            out = _in_a_whole_band(query, key, value, scaling, softcap, *whole)
             if out is not False:
                 return out.contiguous(), None
     _refuse_what_we_lack(module, query, value, others)

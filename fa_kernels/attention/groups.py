@@ -39,9 +39,14 @@ def partials(problem: Problem, parts: int, zeroed: bool = True) -> tuple[Tensor,
     return _partial(problem.dk, parts, zeroed), _partial(problem.dv, parts, zeroed)
 
 
+def _several(parts: int) -> int:
+    """1 if there is more than one part, else 0. A symbol cannot be compared."""
+    return per_call(min)(parts - 1, 1)
+
+
 def _partial(x: Tensor, parts: int, zeroed: bool) -> Tensor:
     """With one part it is `x` itself, and the new tensor has no heads."""
-    several = per_call(min)(parts - 1, 1)
+    several = _several(parts)
     new = x.new_zeros if zeroed else x.new_empty
     return either(x, new((*x.shape[:-2], x.size(-2) * parts * several, x.size(-1))), several)
 
@@ -63,8 +68,5 @@ def add_up(problem: Problem, dk: Tensor, dv: Tensor) -> Launch | None:
     batch, keys = (1, *problem.dk.shape[:-2])[-2:]
     threads = batch * keys * (spec.kv_heads * max(x.chunks for x in sums))
     parts = dk.size(-2) // spec.kv_heads
-    grid = (
-        -(-threads // _THREADS) * per_call(min)(parts - 1, 1),
-        2,
-    )  # With one part, nothing is launched.
+    grid = -(-threads // _THREADS) * _several(parts), 2  # With one part, nothing is launched.
     return Launch(kernel, grid, _THREADS, 0, *sums, batch, keys, spec.kv_heads, parts)

@@ -86,7 +86,7 @@ def repeatable(circumstances: Callable[[], Hashable]) -> Callable[[_Function], _
     def decorate(function: _Function) -> _Function:
         known: dict[Hashable, Scripts] = {}
         _tables.append(known)
-        is_compiling = torch.compiler.is_dynamo_compiling
+        is_traced = torch.compiler.is_dynamo_compiling
 
         @outside_graphs
         def run(arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -117,7 +117,7 @@ def repeatable(circumstances: Callable[[], Hashable]) -> Callable[[_Function], _
             return result
 
         def call(*arguments: Any, **named: Any) -> Any:
-            return function(*arguments, **named) if is_compiling() else run(arguments, named)
+            return function(*arguments, **named) if is_traced() else run(arguments, named)
 
         # torch.compile limits the compilations of one code object, so each function gets its own.
         call.__code__ = call.__code__.replace(co_name=function.__name__)

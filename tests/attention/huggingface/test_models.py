@@ -139,18 +139,25 @@ def test_compiled_generation_matches_eager(families, device):
     from transformers import CompileConfig
 
     eager, ours = language_models(families, "gemma2", device)
-    # On a GPU this is transformers' default: Inductor with CUDA graphs.
-    config = CompileConfig(fullgraph=True)
-    if device.type == "cpu":
-        config = CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    batches = [prompts(families, device) for _ in range(2)]
+
+    def compiled(model, **backend):
+        config = CompileConfig(fullgraph=True, **backend)
         config._compile_all_devices = True
-    torch.compiler.reset()
-    torch._dynamo.utils.counters.clear()
-    for _ in range(2):
-        given = prompts(families, device)
-        results = generated(ours, *given, cache_implementation="static", compile_config=config)
-        assert_same(results, generated(eager, *given))
-    assert 1 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 2
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        options = {"cache_implementation": "static", "compile_config": config}
+        results = [generated(model, *given, **options) for given in batches]
+        return results, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    # On a GPU we take transformers' default: Inductor with CUDA graphs.
+    backend = {"backend": "aot_eager", "mode": None} if device.type == "cpu" else {}
+    results, graphs = compiled(ours, **backend)
+    for result, given in zip(results, batches, strict=True):
+        assert_same(result, generated(eager, *given))
+    # How often the cache itself causes a new graph depends on torch's version.
+    _, eager_graphs = compiled(eager, backend="eager", mode=None)
+    assert 1 <= graphs <= eager_graphs
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "phimoe", "gemma2", "gpt_oss"])

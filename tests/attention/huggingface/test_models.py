@@ -135,6 +135,19 @@ def test_generation_past_a_window_matches_eager(families, device, name, cache):
     assert_same(generated(ours, *given, disable_compile=True, **options), expected)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}, {"prefill_chunk_size": 3}],
+    ids=["greedy", "beams", "guessed tokens", "prefill in chunks"],
+)
+def test_generation_from_one_unpadded_prompt_matches_eager(families, device, name, options):
+    eager, ours = language_models(families, name, device)
+    tokens = torch.randint(3, families.VOCABULARY, (1, 4), device=device).repeat(1, 2)
+    given, options = (tokens, torch.ones_like(tokens)), {"disable_compile": True, **options}
+    assert_same(generated(ours, *given, **options), generated(eager, *given, **options))
+
+
 def test_compiled_generation_matches_eager(families, device):
     from transformers import CompileConfig
 

@@ -84,7 +84,7 @@ def decode(module: jit.Module, tile: Tiles, p: Problem) -> Iterator[Launch]:
     spec, kernel = p.spec, module.attention_decode
     problem = yield from append(p)
     row_tiles = _tiles_in(p.seqlen_q * spec.group, tile.block_m)
-    if spec.packed:
+    if spec.packed or spec.num_splits == 1:
         count = 1
     elif spec.num_splits:
         count = per_call(min)(spec.num_splits, _tiles_in(p.seqlen_k, tile.block_n), _MAX_SPLITS)
@@ -92,9 +92,8 @@ def decode(module: jit.Module, tile: Tiles, p: Problem) -> Iterator[Launch]:
         blocks, per_sm = p.batch * spec.kv_heads * row_tiles, _blocks_per_sm(kernel, tile)
         key_tiles, fewest = _tiles_in(p.seqlen_k, tile.block_n), p.seqlen_k // _LONGEST_SPLIT
         count = _count_splits(blocks, row_tiles, key_tiles, fewest, per_sm, spec.processors)
-    rows = (
-        p.batch * spec.heads * p.seqlen_q * per_call(min)(count - 1, 1)
-    )  # None to merge with one split.
+    # With one split, there are no rows to merge.
+    rows = p.batch * spec.heads * p.seqlen_q * per_call(min)(count - 1, 1)
     splits = arguments.struct("sm80_decode.cu", "Splits")(
         results=p.lse.new_empty(rows * count * (tile.head_dim + 1)), rows=rows, count=count
     )

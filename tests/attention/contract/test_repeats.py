@@ -15,7 +15,7 @@ from fa_kernels.attention.api.huggingface import forward
 from fa_kernels.attention.api.huggingface.forward import attention_forward
 from fa_kernels.attention.api.huggingface.layouts import Band
 from fa_kernels.attention.api.huggingface.lazy import LazyMask
-from fa_kernels.jit import repeats
+from fa_kernels.jit import devices, repeats
 from tests.attention.contract.targets import FP32, SM80, SM90, leaves, on
 
 
@@ -136,14 +136,38 @@ def test_a_layer_takes_its_masks_short_way_only_where_the_mask_fits(top_left):
         assert out.is_contiguous()
 
     check(q, k, v)
-    with only_scripts(), mock.patch.object(forward, "_refuse_what_we_lack", None):
+    with only_scripts(), mock.patch.object(forward, "_refuse_what_we_lack") as long_way:
         check(q, k, v, use_cache=True)
+    assert long_way.called == top_left
     check(q, k[:, :, :4], v[:, :, :4])
     check(q, k[:1], v[:1])
     with pytest.raises(ValueError, match="passes head_mask"):
         attend(q, k, v, head_mask=q)
     with pytest.raises(ValueError, match="Module has a head dim above"):
         attend(q, k, v.new_zeros(2, 2, 5, 520))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "batch", "keys", "launches"),
+    [(90, 1, 9, 1), (90, 1, 1100, 1), (90, 2, 2048, 1), (90, 2, 2049, 2), (80, 1, 1100, 2)],
+)
+def test_a_layer_on_hopper_decodes_a_short_cache_in_one_launch(gpu, batch, keys, launches):
+    q, k, v = (x.cpu() for x in SM80.qkv(1, keys, batch=batch, heads=2, kv_heads=1))
+    mask = LazyMask((batch, 1, 1, keys), q.dtype, q.device, None, None, Band(keys, -1, 0))
+    with devices.emulating(gpu, 132), fa.profile() as counters:
+        out, _ = attention_forward(torch.nn.Module(), *heads_first(q, k, v), mask)
+    fa.check_accuracy(out, q, k, v)
+    assert counters.launches == launches
+
+
+def test_a_layers_short_step_still_has_gradients():
+    q, k, v = leaves(*(x.cpu() for x in FP32.qkv(1, 9)))
+    mask = LazyMask((1, 1, 1, 9), q.dtype, q.device, None, None, Band(9, -1, 0))
+    with devices.emulating(90, 132):
+        out, _ = attention_forward(torch.nn.Module(), *heads_first(q, k, v), mask)
+        grads = torch.autograd.grad(out.sum(), (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads_first(q, k, v))
+    torch.testing.assert_close(grads, torch.autograd.grad(expected.sum(), (q, k, v)))
 
 
 def misaligned(x):

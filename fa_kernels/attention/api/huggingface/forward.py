@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa_kernels import jit
 from fa_kernels.attention import ops
 from fa_kernels.attention.api import checks, sdpa
 from fa_kernels.attention.api.flash import flash_options
@@ -20,6 +21,10 @@ from fa_kernels.attention.problem import MAX_HEAD_DIM, NO_EXTRAS, Extras, Option
 _REFUSED = ("indices", "block_indices", "head_mask", "block_table")
 # Those that most models pass on, and that mean nothing to us.
 _IGNORED = {"position_ids", "cache_position", "use_cache"}
+# Up to so many cached tokens, a decoding step on Hopper does not split its keys between blocks.
+# The kernel then takes longer, but the GPU would wait for Python anyway, and Python is spared the
+# launch that merges the splits.
+_MOST_UNSPLIT = 4096
 
 
 def attention_forward(
@@ -46,7 +51,7 @@ def attention_forward(
         if whole and others.keys() <= _IGNORED:
             out = _in_a_whole_band(query, key, value, scaling, softcap, *whole)
             if out is not False:
-                return out.contiguous(), None
+                return out, None
     _refuse_what_we_lack(module, query, value, others)
     batch, _, queries, _ = query.shape
     layout: Layout | None = getattr(attention_mask, "fa_layout", None)
@@ -113,7 +118,11 @@ def _in_a_whole_band(
     sizes = q.shape[0], k.shape[0], q.shape[2], k.shape[2]
     if sizes != (batch, batch, queries, keys) or str(q.device) != device:
         return False
-    return _in_a_band(q, k, v, None, 0.0, scale, float(softcap or 0), *window)[0]
+    qkv, options = _checked(q, k, v), _options(0.0, scale, float(softcap or 0), *window)
+    short_step = queries == 1 and batch * keys <= _MOST_UNSPLIT
+    if short_step and jit.capability(q.device) == 90 and not ops.needs_gradient(*qkv):
+        return ops.decode(*qkv, NO_EXTRAS, options._replace(num_splits=1))[0]
+    return ops.attention(*qkv, NO_EXTRAS, options)[0]
 
 
 def _band_without_a_mask(queries: int, keys: int, causal: bool, window: int | None) -> Band:

@@ -22,7 +22,7 @@ class LazyMask(Tensor):
     fa_pattern: layouts.Pattern
     # None once torch has had the values, and may have changed them.
     fa_layout: layouts.Layout | None
-    # For a band over all keys: the device's name, batch, queries, keys, and the window.
+    # For a band that ends at the last key: the device's name, batch, queries, keys, and the window.
     whole_band: tuple[Any, ...] | None
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -40,9 +40,8 @@ class LazyMask(Tensor):
         mask: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask.build, mask.built = build, None
         mask.fa_pattern, mask.fa_layout, mask.whole_band = pattern, layout, None
-        if type(layout) is layouts.Band and layout.keys == shape[3]:
-            window = layout.left, layout.right, layout.top_left
-            mask.whole_band = str(mask.device), shape[0], *shape[2:], *window
+        if type(layout) is layouts.Band and layout.keys == shape[3] and not layout.top_left:
+            mask.whole_band = str(mask.device), shape[0], *shape[2:], layout.left, layout.right
         return mask
 
     def dense(self) -> Tensor:

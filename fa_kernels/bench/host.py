@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask
 
 from fa_kernels import attention
 from fa_kernels.bench.record import Row
@@ -76,9 +77,25 @@ def _heads_first(tensors: list[Tensor]) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _sdpa(sdpa: Any, n: int, causal: bool) -> Work:
+def _sdpa(sdpa: Any, n: int, causal: bool, dropout: float = 0.0) -> Work:
     qkv = _heads_first(_prefill(n) if causal else _step(n))
-    return functools.partial(sdpa, *qkv, is_causal=causal, enable_gqa=True)
+    return functools.partial(sdpa, *qkv, dropout_p=dropout, is_causal=causal, enable_gqa=True)
+
+
+def _masked(n: int) -> Work:
+    q, k, v = _heads_first(_prefill(n))
+    mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device="cuda").tril()
+    return lambda: attention.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+def _window(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+    return (kv_idx <= q_idx) & (q_idx - kv_idx < 100)
+
+
+def _flex(n: int) -> Work:
+    q, k, v = _heads_first(_prefill(n))
+    mask = create_block_mask(_window, None, None, q.shape[2], k.shape[2], "cuda")
+    return lambda: attention.flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
 
 
 def _trained(sdpa: Any, n: int, kv_heads: int) -> Work:
@@ -121,10 +138,13 @@ _SDPA = {
 _OF_SDPA: dict[str, Callable[[Any, int], Work]] = {
     "SDPA, one query": functools.partial(_sdpa, causal=False),
     "SDPA, many queries": functools.partial(_sdpa, causal=True),
+    "the same with dropout": functools.partial(_sdpa, causal=True, dropout=0.1),
     "SDPA and its backward": functools.partial(_trained, kv_heads=HEADS),
     "the same with 4 key heads": functools.partial(_trained, kv_heads=4),
 }
 _OTHERS: dict[str, Case] = {
+    "SDPA with a dense mask": _masked,
+    "flex_attention, a window": _flex,
     "flash_attn_func, one query": functools.partial(_flash, one_query=True),
     "flash_attn_func, many": functools.partial(_flash, one_query=False),
     "flash_attn_varlen_func": _packed,
